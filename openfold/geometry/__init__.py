@@ -1,0 +1,1 @@
+"""Rotations, rigid frames, torsions and atom layouts, always in full precision."""

@@ -1,0 +1,1 @@
+"""Measures of accuracy and of confidence, one value per sample."""

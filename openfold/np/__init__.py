@@ -1,0 +1,1 @@
+"""Residue constants and protein records. Nothing here imports torch."""

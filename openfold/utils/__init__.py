@@ -1,0 +1,1 @@
+"""Upstream OpenFold's import paths. Nothing else in the package imports these."""
