@@ -1,0 +1,1 @@
+"""Parsed structures, alignments and templates, kept on disk between uses."""

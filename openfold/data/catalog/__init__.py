@@ -1,0 +1,1 @@
+"""Which chains of a data set train, and where their files are."""

@@ -1,0 +1,1 @@
+"""From template hits and structure files to template coordinates on a query."""
