@@ -1,0 +1,504 @@
+"""Every setting and every preset. This is the file to edit.
+
+The `_*_settings` functions hold the defaults, which are `initial_training`. `PRESETS` lists what
+each other preset changes. A `FieldReference` is one value under several keys: setting any of the
+keys sets them all.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ml_collections import ConfigDict, FieldReference
+
+from openfold.errors import InputError, nearest
+
+Settings = dict[str, Any]
+
+
+def _link(value: Any, kind: type | None = None) -> Any:
+    return field(default_factory=lambda: FieldReference(value, field_type=kind))
+
+
+@dataclass(frozen=True)
+class _Linked:
+    c_m: FieldReference = _link(256)  # width of the MSA representation
+    c_z: FieldReference = _link(128)  # pair representation
+    c_s: FieldReference = _link(384)  # single representation
+    c_t: FieldReference = _link(64)  # template pair representation
+    c_e: FieldReference = _link(64)  # extra-MSA representation
+    is_multimer: FieldReference = _link(False)
+    use_templates: FieldReference = _link(True)
+    template_torsions: FieldReference = _link(True)
+    fused_triangle_weights: FieldReference = _link(False)
+    opm_first: FieldReference = _link(False)
+    tm_enabled: FieldReference = _link(False)
+    plddt_bins: FieldReference = _link(50)
+    distogram_bins: FieldReference = _link(64)
+    tm_bins: FieldReference = _link(64)
+    masked_msa_classes: FieldReference = _link(23)
+    eps: FieldReference = _link(1e-8)
+
+
+def _global_settings(link: _Linked) -> Settings:
+    return {
+        # "32", "bf16" or "16". With no --precision, the command line picks one for the hardware.
+        "precision": "32",
+        # "auto", "portable" (tiled, any device), "triton" (CUDA) or "reference" (plain, slow).
+        "backend": "auto",
+        "dropout": True,
+        # Rows in a tile. None sizes the tiles for the hardware.
+        "chunk_size": None,
+        # Blocks between stored activations. None stores every sublayer's input instead.
+        "blocks_per_ckpt": None,
+        "checkpointed_share": 1.0,  # of each stack's blocks, when blocks_per_ckpt is set
+        "offload_activations": False,  # keep the checkpointed blocks' inputs on the host
+        "compile": False,  # torch.compile for each block
+        "autotune": False,  # pick tile sizes by timing; runs no longer repeat exactly
+        # Upstream's kernel switches. Each maps to the nearest back end.
+        "use_lma": False,
+        "use_flash": False,
+        "use_deepspeed_evo_attention": False,
+        "offload_inference": False,
+        "is_multimer": link.is_multimer,
+        "c_m": link.c_m,
+        "c_z": link.c_z,
+        "c_s": link.c_s,
+        "c_t": link.c_t,
+        "c_e": link.c_e,
+        "eps": link.eps,
+    }
+
+
+def _data_settings(link: _Linked) -> Settings:
+    whole_chain = {
+        "crop": False,
+        "crop_size": None,
+        "max_msa_clusters": 128,
+        "max_extra_msa": 1024,
+        "masked_msa_replace_fraction": 0.15,
+        "block_delete_msa": False,
+        "max_template_hits": 4,  # hits that are considered
+        "max_templates": 4,  # templates that the network sees
+        "subsample_templates": False,  # keep a random number of them, possibly none
+        "uniform_recycling": False,  # draw the number of recycles for each step
+    }
+    return {
+        "common": {
+            "max_recycling_iters": 3,
+            "resample_msa_in_recycling": True,
+            "max_msa_rows": 12_000,  # read for one chain, shared among its files
+            "reduce_msa_clusters_by_max_templates": False,
+            "use_templates": link.use_templates,
+            "use_template_torsion_angles": link.template_torsions,
+            "masked_msa": {"profile_prob": 0.1, "same_prob": 0.1, "uniform_prob": 0.1},
+        },
+        "train": whole_chain
+        | {
+            "crop": True,
+            "crop_size": 256,
+            "block_delete_msa": True,
+            "subsample_templates": True,
+            "shuffle_top_k_prefiltered": 20,  # the template hits are drawn from this many
+            "uniform_recycling": True,
+            "distillation_prob": 0.75,
+            "max_distillation_msa_clusters": 1000,
+            "spatial_crop_prob": 0.5,  # complexes only
+            "interface_threshold": 10.0,  # Å
+        },
+        "eval": dict(whole_chain),
+        "predict": whole_chain | {"max_msa_clusters": 512},
+        "block_delete_msa": {
+            "num_blocks": 5,
+            "msa_fraction_per_block": 0.3,
+            "randomize_num_blocks": False,
+        },
+        "supervised": {"clamp_prob": 0.9},
+        "filters": {
+            "max_resolution": 9.0,  # Å
+            "max_single_aa_share": 0.8,
+            "min_template_age_days": 60,  # before the target's own release
+            "min_distillation_plddt": 50.0,
+            "min_multimer_distillation_length": 200,
+        },
+        "data_module": {
+            "data_loaders": {
+                "batch_size": 1,  # per rank
+                "num_workers": None,  # per rank; None follows the cores available
+                "bucket_by_length": False,  # put chains of similar length in one step
+            },
+        },
+    }
+
+
+def _pair_stack_settings(link: _Linked) -> Settings:
+    return {
+        "c_z": link.c_z,
+        "c_hidden_opm": 32,
+        "c_hidden_mul": 128,
+        "c_hidden_pair_att": 32,
+        "no_heads_msa": 8,
+        "no_heads_pair": 4,
+        "transition_n": 4,
+        "msa_dropout": 0.15,
+        "pair_dropout": 0.25,
+        "opm_first": link.opm_first,
+        "fuse_projection_weights": link.fused_triangle_weights,
+    }
+
+
+def _template_settings(link: _Linked) -> Settings:
+    return {
+        "enabled": link.use_templates,
+        "embed_angles": link.template_torsions,
+        "use_unit_vector": False,
+        "distogram": {"min_bin": 3.25, "max_bin": 50.75, "no_bins": 39},
+        "template_pair_stack": {
+            "c_t": link.c_t,
+            "c_hidden_tri_att": 16,
+            "c_hidden_tri_mul": 64,
+            "no_blocks": 2,
+            "no_heads": 4,
+            "pair_transition_n": 2,
+            "dropout_rate": 0.25,
+            "tri_mul_first": False,
+            "fuse_projection_weights": link.fused_triangle_weights,
+        },
+        "template_pointwise_attention": {
+            "c_t": link.c_t,
+            "c_z": link.c_z,
+            "c_hidden": 16,
+            "no_heads": 4,
+        },
+    }
+
+
+def _model_settings(link: _Linked) -> Settings:
+    return {
+        # Stop recycling once the Cα distances move less than this (Å). Negative: never.
+        "recycle_early_stop_tolerance": -1.0,
+        "input_embedder": {
+            "tf_dim": 22,
+            "msa_dim": 49,
+            "c_z": link.c_z,
+            "c_m": link.c_m,
+            "relpos_k": 32,
+            "use_chain_relative": link.is_multimer,
+            "max_relative_chain": 2,
+        },
+        "recycling_embedder": {
+            "c_z": link.c_z,
+            "c_m": link.c_m,
+            "min_bin": 3.25,
+            "max_bin": 20.75,
+            "no_bins": 15,
+        },
+        "template": _template_settings(link),
+        "extra_msa": {
+            "enabled": True,
+            "extra_msa_embedder": {"c_in": 25, "c_out": link.c_e},
+            "extra_msa_stack": _pair_stack_settings(link)
+            | {"c_m": link.c_e, "c_hidden_msa_att": 8, "no_blocks": 4},
+        },
+        "evoformer_stack": _pair_stack_settings(link)
+        | {
+            "c_m": link.c_m,
+            "c_s": link.c_s,
+            "c_hidden_msa_att": 32,
+            "no_blocks": 48,
+            "no_column_attention": False,
+        },
+        "structure_module": {
+            "c_s": link.c_s,
+            "c_z": link.c_z,
+            "c_ipa": 16,
+            "c_resnet": 128,
+            "no_heads_ipa": 12,
+            "no_qk_points": 4,
+            "no_v_points": 8,
+            "dropout_rate": 0.1,
+            "no_blocks": 8,
+            "no_transition_layers": 1,
+            "no_resnet_blocks": 2,
+            "no_angles": 7,
+            "trans_scale_factor": 10.0,
+            "epsilon": link.eps,
+            "is_multimer": link.is_multimer,
+        },
+        "heads": {
+            "lddt": {"c_in": link.c_s, "c_hidden": 128, "no_bins": link.plddt_bins},
+            "distogram": {"c_z": link.c_z, "no_bins": link.distogram_bins},
+            "masked_msa": {"c_m": link.c_m, "c_out": link.masked_msa_classes},
+            "experimentally_resolved": {"c_s": link.c_s, "c_out": 37},
+            "tm": {
+                "enabled": link.tm_enabled,
+                "c_z": link.c_z,
+                "no_bins": link.tm_bins,
+                "iptm_weight": 0.8,  # a complex ranks by this mix of ipTM and pTM
+                "ptm_weight": 0.2,
+            },
+        },
+    }
+
+
+def _loss_settings(link: _Linked) -> Settings:
+    well_resolved = {"min_resolution": 0.1, "max_resolution": 3.0}
+    return {
+        "fape": {
+            "weight": 1.0,
+            "eps": 1e-4,
+            # A single chain uses `backbone`; a complex uses the two after it.
+            "backbone": {"weight": 0.5, "clamp_distance": 10.0, "loss_unit_distance": 10.0},
+            "intra_chain_backbone": {
+                "weight": 0.5,
+                "clamp_distance": 10.0,
+                "loss_unit_distance": 10.0,
+            },
+            "interface_backbone": {
+                "weight": 0.5,
+                "clamp_distance": 30.0,
+                "loss_unit_distance": 20.0,
+            },
+            "sidechain": {"weight": 0.5, "clamp_distance": 10.0, "length_scale": 10.0},
+        },
+        "supervised_chi": {"weight": 1.0, "chi_weight": 0.5, "angle_norm_weight": 0.01},
+        "distogram": {
+            "weight": 0.3,
+            "min_bin": 2.3125,
+            "max_bin": 21.6875,
+            "no_bins": link.distogram_bins,
+        },
+        "masked_msa": {"weight": 2.0, "num_classes": link.masked_msa_classes},
+        "plddt_loss": {"weight": 0.01, "cutoff": 15.0, "no_bins": link.plddt_bins} | well_resolved,
+        "experimentally_resolved": {"weight": 0.0} | well_resolved,
+        "violation": {
+            "weight": 0.0,
+            "violation_tolerance_factor": 12.0,
+            "clash_overlap_tolerance": 1.5,
+            "average_clashes": False,  # divide each atom's clash loss by its number of clashes
+            # Judge the CA-C-N angle by the bond length's deviation, as upstream does.
+            "legacy_angle_stddev": False,
+        },
+        "tm": {"weight": 0.0, "enabled": link.tm_enabled, "max_bin": 31.0, "no_bins": link.tm_bins}
+        | well_resolved,
+        "chain_center_of_mass": {"weight": 0.0, "clamp_distance": -4.0},
+        "drmsd": {"weight": 0.0},
+        "eps": link.eps,
+    }
+
+
+def _training_settings() -> Settings:
+    return {
+        "optimizer": {
+            "learning_rate": 1e-3,
+            "warmup_steps": 1000,
+            "start_decay_after_n_steps": 50_000,
+            "decay_every_n_steps": 50_000,
+            "decay_factor": 0.95,
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "eps": 1e-5,
+            "weight_decay": 0.0,
+            "clip_norm": 0.1,  # of the averaged gradient; None turns clipping off
+        },
+        "ema": {"decay": 0.999},
+        # fp16 only. The fp16 block of a DeepSpeed config overrides these.
+        "loss_scaler": {
+            "initial_scale": 65536.0,
+            "dynamic": True,
+            "loss_scale_window": 1000,
+            "hysteresis": 2,
+            "min_loss_scale": 1.0,
+        },
+        "guard": {
+            "max_consecutive_skips": 25,  # non-finite steps in a row that end the run
+            "saved_batches": 3,  # the last few of them are kept for replay
+        },
+        "finetune": {
+            "freeze": (),  # patterns of parameter names, such as "evoformer.blocks.*"
+            "lora_rank": 0,  # 0 turns LoRA off
+            "lora_alpha": None,  # the update is scaled by alpha / rank; None means 1
+            "lora_targets": ("evoformer.*", "structure_module.*"),
+        },
+    }
+
+
+def _relax_settings() -> Settings:
+    return {
+        "tolerance": 10.0,  # kJ/mol/nm
+        "stiffness": 10.0,  # kcal/mol/Å²
+        "max_iterations": 0,  # of one minimisation; 0 is no limit
+        "max_outer_iterations": 20,
+        "exclude_residues": (),
+    }
+
+
+_FINETUNING: Settings = {
+    "data.train.crop_size": 384,
+    "data.train.max_msa_clusters": 512,
+    "data.train.max_extra_msa": 5120,
+    "loss.violation.weight": 1.0,
+    "loss.experimentally_resolved.weight": 0.01,
+}
+_PTM: Settings = {"model.heads.tm.enabled": True, "loss.tm.weight": 0.1}
+_NO_TEMPLATES: Settings = {"model.template.enabled": False}
+
+
+def _msa_sizes(clusters: int, extra: int) -> Settings:
+    return {
+        f"data.{mode}.{key}": size
+        for mode in ("train", "eval", "predict")
+        for key, size in (("max_msa_clusters", clusters), ("max_extra_msa", extra))
+    }
+
+
+_DEEP_EXTRA_MSA: Settings = {"data.train.max_extra_msa": 5120, "data.predict.max_extra_msa": 5120}
+# DeepMind counts the four template rows among the 512 clusters.
+_TEMPLATE_ROWS: Settings = {"data.common.reduce_msa_clusters_by_max_templates": True}
+_MONOMER_MODELS: dict[str, Settings] = {
+    "model_1": _TEMPLATE_ROWS | _DEEP_EXTRA_MSA,
+    "model_2": _TEMPLATE_ROWS,
+    "model_3": _NO_TEMPLATES | _DEEP_EXTRA_MSA,
+    "model_4": _NO_TEMPLATES | _DEEP_EXTRA_MSA,
+    "model_5": _NO_TEMPLATES,
+}
+
+# What makes the network and its losses the multimer variant, at any size.
+MULTIMER: Settings = _PTM | {
+    "globals.is_multimer": True,
+    "model.input_embedder.tf_dim": 21,
+    "model.evoformer_stack.opm_first": True,
+    "model.evoformer_stack.fuse_projection_weights": True,
+    "model.template.use_unit_vector": True,
+    "model.template.template_pair_stack.tri_mul_first": True,
+    "model.structure_module.trans_scale_factor": 20.0,
+    "model.heads.masked_msa.c_out": 22,
+    "data.train.block_delete_msa": False,
+    "data.supervised.clamp_prob": 1.0,
+    "loss.violation.weight": 0.03,
+    "loss.violation.average_clashes": True,
+    "loss.chain_center_of_mass.weight": 0.05,
+    "loss.experimentally_resolved.weight": 0.01,
+}
+_MULTIMER_PREDICTION: Settings = MULTIMER | {
+    "data.common.max_recycling_iters": 20,
+    "model.recycle_early_stop_tolerance": 0.5,
+}
+_MULTIMER_V2: Settings = (
+    _MULTIMER_PREDICTION
+    | _msa_sizes(252, 1152)
+    | {"data.train.crop_size": 384, "model.evoformer_stack.fuse_projection_weights": False}
+)
+
+
+def _multimer_v3(extra: int) -> Settings:
+    return _msa_sizes(508, extra) | {"data.train.crop_size": 640}
+
+
+_TINY: Settings = _msa_sizes(16, 32) | {
+    "globals.c_m": 64,
+    "globals.c_z": 32,
+    "globals.c_s": 128,
+    "globals.c_t": 16,
+    "globals.c_e": 16,
+    "model.evoformer_stack.no_blocks": 2,
+    "model.evoformer_stack.c_hidden_msa_att": 16,
+    "model.evoformer_stack.c_hidden_opm": 8,
+    "model.evoformer_stack.c_hidden_mul": 32,
+    "model.evoformer_stack.c_hidden_pair_att": 16,
+    "model.evoformer_stack.no_heads_msa": 4,
+    "model.evoformer_stack.no_heads_pair": 2,
+    "model.evoformer_stack.transition_n": 2,
+    "model.extra_msa.extra_msa_stack.no_blocks": 1,
+    "model.extra_msa.extra_msa_stack.c_hidden_opm": 4,
+    "model.extra_msa.extra_msa_stack.c_hidden_mul": 8,
+    "model.extra_msa.extra_msa_stack.c_hidden_pair_att": 8,
+    "model.extra_msa.extra_msa_stack.no_heads_msa": 1,
+    "model.extra_msa.extra_msa_stack.no_heads_pair": 1,
+    "model.extra_msa.extra_msa_stack.transition_n": 1,
+    "model.template.template_pair_stack.no_blocks": 1,
+    "model.template.template_pair_stack.c_hidden_tri_att": 8,
+    "model.template.template_pair_stack.c_hidden_tri_mul": 8,
+    "model.template.template_pair_stack.no_heads": 1,
+    "model.template.template_pair_stack.pair_transition_n": 1,
+    "model.template.template_pointwise_attention.c_hidden": 8,
+    "model.template.template_pointwise_attention.no_heads": 1,
+    "model.structure_module.no_blocks": 4,
+    "model.structure_module.no_heads_ipa": 4,
+    "model.structure_module.c_resnet": 64,
+    "model.heads.lddt.c_hidden": 32,
+    "data.train.crop_size": 64,
+    "data.train.max_templates": 2,
+    "data.eval.max_templates": 2,
+    "data.predict.max_templates": 2,
+    "data.common.max_recycling_iters": 1,
+    "data.common.max_msa_rows": 1000,
+    "optimizer.learning_rate": 2e-3,
+    "optimizer.warmup_steps": 20,
+    "ema.decay": 0.95,
+}
+
+PRESETS: dict[str, Settings] = {
+    "initial_training": {},
+    "finetuning": _FINETUNING,
+    "finetuning_ptm": _FINETUNING | _PTM,
+    "finetuning_no_templ": _FINETUNING | _NO_TEMPLATES,
+    "finetuning_no_templ_ptm": _FINETUNING | _NO_TEMPLATES | _PTM,
+    **_MONOMER_MODELS,
+    **{f"{name}_ptm": changes | _PTM for name, changes in _MONOMER_MODELS.items()},
+    **{f"model_{n}_multimer{suffix}": _MULTIMER_V2 for n in range(1, 6) for suffix in ("", "_v2")},
+    **{
+        f"model_{n}_multimer_v3": _MULTIMER_PREDICTION | _multimer_v3(2048 if n <= 3 else 1152)
+        for n in range(1, 6)
+    },
+    "multimer_finetuning": MULTIMER | _multimer_v3(2048),
+    "tiny": _TINY,
+    "tiny_multimer": MULTIMER | _TINY,
+}
+
+
+def default_config() -> ConfigDict:
+    link = _Linked()
+    return ConfigDict(
+        {
+            "preset": "initial_training",
+            "globals": _global_settings(link),
+            "data": _data_settings(link),
+            "model": _model_settings(link),
+            "loss": _loss_settings(link),
+            "relax": _relax_settings(),
+            **_training_settings(),
+        }
+    )
+
+
+def model_config(
+    name: str,
+    train: bool = False,
+    low_prec: bool = False,
+    long_sequence_inference: bool = False,
+    use_deepspeed_evoformer_attention: bool = False,
+) -> ConfigDict:
+    """Return the settings of a preset, in fp32. `train` checkpoints every block."""
+    if name.startswith("seq"):
+        raise InputError(
+            f"Preset {name!r} takes ESM embeddings in place of alignments, which is not "
+            "implemented. The other presets accept a single sequence as its own alignment."
+        )
+    if name not in PRESETS:
+        raise InputError(f"Unknown preset {name!r}. Did you mean {nearest(name, PRESETS)!r}?")
+    config = default_config()
+    config.preset = name
+    if train and config.globals.blocks_per_ckpt is None:
+        config.globals.blocks_per_ckpt = 1
+    for key, value in PRESETS[name].items():
+        try:
+            config[key] = value
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{__file__}: preset {name!r} cannot set {key}: {error}") from error
+    if low_prec:
+        config.globals.eps = 1e-4
+    if long_sequence_inference:
+        config.globals.offload_inference = True
+    if use_deepspeed_evoformer_attention:
+        config.globals.use_deepspeed_evo_attention = True
+    return config

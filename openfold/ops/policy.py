@@ -1,0 +1,80 @@
+"""How the network runs: back end, precision, tile size and recomputation."""
+
+from dataclasses import dataclass
+
+import torch
+from ml_collections import ConfigDict
+from torch import nn
+
+from openfold.settings.legacy import say_once
+
+COMPUTE_DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
+LEAN_TILE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class ExecutionPolicy:
+    """Choices that change time and memory. Apart from precision and dropout, not the result."""
+
+    backend: str = "auto"
+    precision: str = "32"
+    dropout: bool = True
+    # Rows in a tile. None derives them from `tile_bytes`.
+    chunk_size: int | None = None
+    # Size of a tile's widest intermediate. None follows the hardware (`ops.tiling.tile_bytes`).
+    tile_bytes: int | None = None
+    blocks_per_ckpt: int | None = None
+    checkpointed_share: float = 1.0
+    offload_activations: bool = False
+    compile: bool = False
+    autotune: bool = False
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return COMPUTE_DTYPES[self.precision]
+
+    @classmethod
+    def from_config(cls, settings: ConfigDict) -> "ExecutionPolicy":
+        """Build the policy from `config.globals`."""
+        if settings.offload_inference:
+            say_once("globals.offload_inference selects small tiles; nothing needs offloading.")
+        return cls(
+            backend=_backend_from(settings),
+            precision=settings.precision,
+            dropout=settings.dropout,
+            chunk_size=settings.chunk_size,
+            tile_bytes=LEAN_TILE_BYTES if settings.offload_inference else None,
+            blocks_per_ckpt=settings.blocks_per_ckpt,
+            checkpointed_share=settings.checkpointed_share,
+            offload_activations=settings.offload_activations,
+            compile=settings.compile,
+            autotune=settings.autotune,
+        )
+
+
+def _backend_from(settings: ConfigDict) -> str:
+    nearest_backend = {
+        "use_lma": "portable",
+        "use_flash": "auto",
+        "use_deepspeed_evo_attention": "auto",
+    }
+    for switch, backend in nearest_backend.items():
+        if settings[switch]:
+            if settings.backend != "auto":
+                backend = settings.backend
+            meaning = " (Triton on a GPU, else portable)" if backend == "auto" else ""
+            say_once(f"globals.{switch} maps to the {backend!r} back end{meaning}.")
+            return backend
+    return settings.backend
+
+
+class PolicyModule(nn.Module):
+    """A module that follows an execution policy."""
+
+    policy: ExecutionPolicy = ExecutionPolicy()
+
+
+def set_policy(model: nn.Module, policy: ExecutionPolicy) -> None:
+    for module in model.modules():
+        if isinstance(module, PolicyModule):
+            module.policy = policy

@@ -1,0 +1,1 @@
+"""Overriding, checking and storing the settings of `openfold.config`."""
