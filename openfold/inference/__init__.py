@@ -1,0 +1,1 @@
+"""Prediction, relaxation and evaluation."""

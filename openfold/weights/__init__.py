@@ -1,0 +1,1 @@
+"""Reading and writing every checkpoint layout, and preparing weights for fine-tuning."""
