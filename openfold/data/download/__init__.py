@@ -1,0 +1,1 @@
+"""Fetching training data, weights and search databases over HTTPS."""

@@ -1,0 +1,1 @@
+"""Sequence and template searches that fill alignment folders."""
