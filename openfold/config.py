@@ -5,7 +5,6 @@ each other preset changes. A `FieldReference` is one value under several keys: s
 keys sets them all.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
@@ -15,28 +14,24 @@ from openfold.errors import InputError, nearest
 Settings = dict[str, Any]
 
 
-def _link(value: Any, kind: type | None = None) -> Any:
-    return field(default_factory=lambda: FieldReference(value, field_type=kind))
-
-
-@dataclass(frozen=True)
 class _Linked:
-    c_m: FieldReference = _link(256)  # width of the MSA representation
-    c_z: FieldReference = _link(128)  # pair representation
-    c_s: FieldReference = _link(384)  # single representation
-    c_t: FieldReference = _link(64)  # template pair representation
-    c_e: FieldReference = _link(64)  # extra-MSA representation
-    is_multimer: FieldReference = _link(False)
-    use_templates: FieldReference = _link(True)
-    template_torsions: FieldReference = _link(True)
-    fused_triangle_weights: FieldReference = _link(False)
-    opm_first: FieldReference = _link(False)
-    tm_enabled: FieldReference = _link(False)
-    plddt_bins: FieldReference = _link(50)
-    distogram_bins: FieldReference = _link(64)
-    tm_bins: FieldReference = _link(64)
-    masked_msa_classes: FieldReference = _link(23)
-    eps: FieldReference = _link(1e-8)
+    def __init__(self) -> None:
+        self.c_m = FieldReference(256)  # width of the MSA representation
+        self.c_z = FieldReference(128)  # pair representation
+        self.c_s = FieldReference(384)  # single representation
+        self.c_t = FieldReference(64)  # template pair representation
+        self.c_e = FieldReference(64)  # extra-MSA representation
+        self.is_multimer = FieldReference(False)
+        self.use_templates = FieldReference(True)
+        self.template_torsions = FieldReference(True)
+        self.fused_triangle_weights = FieldReference(False)
+        self.opm_first = FieldReference(False)
+        self.tm_enabled = FieldReference(False)
+        self.plddt_bins = FieldReference(50)
+        self.distogram_bins = FieldReference(64)
+        self.tm_bins = FieldReference(64)
+        self.masked_msa_classes = FieldReference(23)
+        self.eps = FieldReference(1e-8)
 
 
 def _global_settings(link: _Linked) -> Settings:
@@ -87,6 +82,8 @@ def _data_settings(link: _Linked) -> Settings:
             "max_recycling_iters": 3,
             "resample_msa_in_recycling": True,
             "max_msa_rows": 12_000,  # read for one chain, shared among its files
+            "max_pairing_rows": 50_000,  # complexes: read for one chain, to pair by species
+            "max_msa_rows_per_chain": 2048,  # complexes: kept for one chain, after pairing
             "reduce_msa_clusters_by_max_templates": False,
             "use_templates": link.use_templates,
             "use_template_torsion_angles": link.template_torsions,
@@ -471,6 +468,14 @@ def default_config() -> ConfigDict:
     )
 
 
+def assign(config: ConfigDict, key: str, value: Any) -> None:
+    """Set one dotted key, unchecked. `settings.overrides.apply_overrides` is the checked way."""
+    *sections, name = key.split(".")
+    for section in sections:
+        config = config[section]
+    config[name] = value
+
+
 def model_config(
     name: str,
     train: bool = False,
@@ -492,7 +497,7 @@ def model_config(
         config.globals.blocks_per_ckpt = 1
     for key, value in PRESETS[name].items():
         try:
-            config[key] = value
+            assign(config, key, value)
         except (KeyError, TypeError) as error:
             raise InputError(f"{__file__}: preset {name!r} cannot set {key}: {error}") from error
     if low_prec:

@@ -44,6 +44,7 @@ SCHEMA: dict[str, Feature] = {
     "aatype": _index(RES),
     "target_feat": _real(RES, CHANNEL),
     "residue_index": _index(RES),
+    "chain_index": _index(RES),  # from 0, for the output files
     "seq_mask": _real(RES),
     "seq_length": _index(),
     "asym_id": _index(RES),

@@ -9,6 +9,10 @@ from openfold.files import atomic_write
 from openfold.settings.legacy import say_once
 from tests.support import shared_path
 
+# Triton reads this when it is imported. Looking for the driver keeps torch out of light tests.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
@@ -27,6 +31,7 @@ def _notices_are_said_again():
 def _private_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user_cache")))
+        patch.delenv("OPENFOLD_CACHE_DIR", raising=False)
         yield
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from openfold.config import assign
 from openfold.errors import InputError
 from openfold.files import PathLike, read_json
 from openfold.settings.checks import check_config
@@ -25,7 +26,7 @@ def apply_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigD
             say_once(f"Setting {key} is applied as {RENAMED[key]}.")
             key = RENAMED[key]
         if key in known:
-            config[key] = _checked(key, value)
+            assign(config, key, _checked(key, value))
         elif not accept_if_meaningless(key, value):
             check_config(config)  # a slip in config.py itself is the likelier cause
             raise unknown_key(key, known)

@@ -63,6 +63,7 @@ _NAMES_BY_RULE = {
         c_hidden_msa_att c_hidden_tri_att c_hidden_tri_mul c_ipa c_resnet no_heads no_heads_msa
         no_heads_pair no_heads_ipa no_qk_points no_v_points no_blocks no_transition_layers
         transition_n pair_transition_n tf_dim msa_dim relpos_k max_relative_chain num_classes
+        max_pairing_rows max_msa_rows_per_chain
         max_msa_clusters max_msa_rows max_distillation_msa_clusters batch_size decay_every_n_steps
         loss_scale_window hysteresis max_consecutive_skips max_outer_iterations""",
     _whole(0): """

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from openfold.config import default_config
+from openfold.config import assign, default_config
 from openfold.errors import InputError
 from openfold.settings.checks import check_config
 from openfold.settings.keys import flatten, unknown_key
@@ -45,7 +45,7 @@ def config_from_dict(stored: Mapping[str, Any]) -> ConfigDict:
     for key, value in stored_settings(stored).items():
         if key in known:
             check_value(key, value)
-            config[key] = tuple(value) if isinstance(value, list) else value
+            assign(config, key, tuple(value) if isinstance(value, list) else value)
         elif not accept_if_meaningless(key, value):
             raise unknown_key(key, known)
     check_config(config)
