@@ -1,0 +1,1 @@
+"""Which sample each step gets, and the worker processes that build it."""

@@ -1,0 +1,129 @@
+"""One rank's batches by number. Any process can build any of them, with the same result."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from openfold.data.collate import CompactBatch, collate
+from openfold.data.featurize import Mode, Sample, featurize
+from openfold.data.loading.chain_set import ChainSet
+from openfold.data.loading.schedule import Draw, Pool, Schedule
+from openfold.data.records import ATOMS_PER_RESIDUE, ChainData, ChainStructure, Msa, Templates
+from openfold.errors import InputError
+
+Failures = list[tuple[str, str]]
+
+
+class TrainBatches:
+    """Micro-batch `n` belongs to optimizer step `n // accumulation`."""
+
+    def __init__(
+        self,
+        sets: Sequence[ChainSet],
+        config: ConfigDict,
+        seed: int,
+        rank: int,
+        world_size: int,
+        accumulation: int,
+    ):
+        self.sets, self.config = sets, config
+        self.rank, self.world_size, self.accumulation = rank, world_size, accumulation
+        loading, train = config.data.data_module.data_loaders, config.data.train
+        self.batch_size = loading.batch_size
+        crop = train.crop_size if train.crop else None
+        self.schedule = Schedule(
+            [Pool(s.weights, np.clip(s.lengths, 0, crop)) for s in sets],
+            seed,
+            global_batch=self.batch_size * world_size * accumulation,
+            distillation_prob=train.distillation_prob,
+            bucket_by_length=loading.bucket_by_length,
+        )
+
+    def __getitem__(self, number: int) -> CompactBatch:
+        step, turn = divmod(number, self.accumulation)
+        first = (turn * self.world_size + self.rank) * self.batch_size
+        recycles = self.config.data.common.max_recycling_iters
+        if self.config.data.train.uniform_recycling:
+            recycles = self.schedule.recycles(step, recycles)
+        draws = self.schedule.draws(step)
+        failures: Failures = []
+        samples = [
+            self._fill_slot(step, slot, draws[slot], recycles + 1, failures)
+            for slot in range(first, first + self.batch_size)
+        ]
+        return replace(collate(samples), failures=tuple(failures), step=step)
+
+    def _fill_slot(
+        self, step: int, slot: int, drawn: Draw, passes: int, failures: Failures
+    ) -> Sample:
+        seed, chains = self.schedule.feature_seed(step, slot), self.sets[drawn.pool]
+        earlier = len(failures)
+        for draw in chain([drawn], self.schedule.replacements(step, slot, drawn)):
+            if sample := _attempt(chains, draw.item, self.config, "train", seed, passes, failures):
+                return sample
+        name, cause = failures[earlier]
+        raise InputError(
+            f"Nothing in {chains.source.structure_dir} can be trained on: all "
+            f"{len(failures) - earlier} chains or complexes tried failed. {name}: {cause}"
+        )
+
+
+class ValidationBatches:
+    """Every item once over the ranks, each of which gets the same number of batches."""
+
+    def __init__(self, chains: ChainSet, config: ConfigDict, rank: int, world_size: int):
+        self.chains, self.config = chains, config
+        self.batch_size = config.data.data_module.data_loaders.batch_size
+        self._count = -(-len(chains) // (world_size * self.batch_size))
+        # Dealing by length keeps the padding small and the ranks equally busy.
+        self._items = np.argsort(chains.lengths, kind="stable")[rank::world_size]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: int) -> CompactBatch:
+        failures: Failures = []
+        samples = []
+        for item in self._items[number * self.batch_size :][: self.batch_size].tolist():
+            # Seeded by name, a chain's score can be compared between runs and sets.
+            seed = zlib.crc32(self.chains.name(item).encode(errors="replace"))
+            if sample := _attempt(self.chains, item, self.config, "eval", seed, None, failures):
+                samples.append(sample)
+        batch = collate(samples) if samples else _filler(self.config)
+        return replace(batch, failures=tuple(failures))
+
+
+def _attempt(
+    chains: ChainSet,
+    item: int,
+    config: ConfigDict,
+    mode: Mode,
+    seed: int,
+    passes: int | None,
+    failures: Failures,
+) -> Sample | None:
+    name = chains.name(item)
+    try:
+        return featurize(chains.load(item), config, mode, seed, passes, name=name)
+    except InputError as error:
+        failures.append((name, str(error)))
+    except Exception as error:  # whatever one odd file sets off, it must not end a long run
+        failures.append((name, f"{type(error).__name__}: {error}"))
+    return None
+
+
+def _filler(config: ConfigDict) -> CompactBatch:
+    """A short chain with nothing resolved and weight 0, for a rank that has nothing to score."""
+    sequence = "A" * 8
+    mask = np.zeros((len(sequence), ATOMS_PER_RESIDUE), dtype=bool)
+    positions = np.zeros((*mask.shape, 3), dtype=np.float32)
+    structure = ChainStructure("A", sequence, positions, mask, np.zeros(len(sequence), np.float32))
+    msa, templates = Msa.of_query(sequence), Templates.empty(len(sequence))
+    blank = ChainData("filler", "A", sequence, msa, None, templates, structure)
+    batch = collate([featurize([blank], config, "eval", seed=0)])
+    batch.weights.zero_()
+    return batch

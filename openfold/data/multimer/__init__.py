@@ -1,0 +1,1 @@
+"""Joining chains into a complex: ids, MSA pairing and the merged alignment."""

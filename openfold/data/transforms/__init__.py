@@ -1,0 +1,1 @@
+"""The random and deterministic steps from a chain to its features."""
