@@ -1,0 +1,1 @@
+"""Training: the Lightning module, strategies, guards, checkpoints and the run's folder."""

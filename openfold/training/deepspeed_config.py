@@ -1,0 +1,256 @@
+"""A DeepSpeed JSON file as its author meant it. No torch here.
+
+Precision, optimizer, schedule, clipping and batch size become our own settings, so that they mean
+the same under every strategy. The engine gets what is left. Any other key is refused.
+"""
+
+import difflib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from openfold.errors import InputError
+from openfold.files import read_json
+
+BATCH_SIZE = "data.data_module.data_loaders.batch_size"
+DEFAULT_BUCKET_ELEMENTS = 500_000_000  # DeepSpeed's
+
+_ENGINE_KEYS = [
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "memory_breakdown",
+    "dump_state",
+    "comms_logger",
+    "flops_profiler",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "communication_data_type",
+    "tensorboard",
+    "csv_monitor",
+]
+_ZERO_KEYS = [
+    "stage",
+    "contiguous_gradients",
+    "overlap_comm",
+    "reduce_scatter",
+    "reduce_bucket_size",
+    "allgather_partitions",
+    "allgather_bucket_size",
+    "round_robin_gradients",
+    "offload_optimizer",
+    "ignore_unused_parameters",
+    "use_multi_rank_bucket_allreduce",
+]
+_NEEDLESS = {
+    "activation_checkpointing": "it configures DeepSpeed's own checkpoint function, while the "
+    "model recomputes and offloads by itself, as much as --memory_budget requires",
+    "zero_allow_untested_optimizer": "the optimizer is always PyTorch's fused Adam",
+    "zero_force_ds_cpu_optimizer": "the optimizer is always PyTorch's fused Adam",
+}
+_SCALER_KEYS = ("loss_scale_window", "min_loss_scale", "hysteresis")
+_ADAM_KEYS = {"lr": "learning_rate", "eps": "eps", "weight_decay": "weight_decay"}
+_WARMUP_KEYS = {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup_steps"}
+
+
+@dataclass
+class DeepSpeedConfig:
+    path: Path
+    engine: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # our dotted key -> value
+    origins: dict[str, str] = field(default_factory=dict)  # our dotted key -> the file's key
+    disabled_precisions: set[str] = field(default_factory=set)
+    global_batch_size: int | None = None
+    accumulation: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def stage(self) -> int:
+        return self.engine["zero_optimization"].get("stage", 0)
+
+    @property
+    def offload_optimizer(self) -> bool:
+        return "offload_optimizer" in self.engine["zero_optimization"]
+
+    @property
+    def bucket_elements(self) -> int:
+        return self.engine["zero_optimization"].get("reduce_bucket_size", DEFAULT_BUCKET_ELEMENTS)
+
+    @property
+    def description(self) -> str:
+        return f"DeepSpeed ZeRO-{self.stage}" + " with optimizer offload" * self.offload_optimizer
+
+    def for_engine(self, batch_size: int, accumulation: int, parameters: int) -> dict[str, Any]:
+        # The engine allocates the whole bucket, however small the model.
+        bucket = {"reduce_bucket_size": min(self.bucket_elements, parameters)}
+        return self.engine | {
+            "zero_optimization": self.engine["zero_optimization"] | bucket,
+            "train_micro_batch_size_per_gpu": batch_size,
+            "gradient_accumulation_steps": accumulation,
+            "gradient_clipping": 0.0,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+
+def read_deepspeed_config(path: Path) -> DeepSpeedConfig:
+    return _Translation(path).run(read_json(path))
+
+
+class _Translation:
+    def __init__(self, path: Path) -> None:
+        self.result = DeepSpeedConfig(path)
+
+    def run(self, document: Any) -> DeepSpeedConfig:
+        readers = {
+            "bf16": self.bf16,
+            "bfloat16": self.bf16,
+            "fp16": self.fp16,
+            "amp": self.amp,
+            "torch_autocast": self.torch_autocast,
+            "optimizer": self.optimizer,
+            "scheduler": self.scheduler,
+            "zero_optimization": self.zero,
+        }
+        counts = ("train_batch_size", "gradient_accumulation_steps")
+        plain = ("gradient_clipping", "train_micro_batch_size_per_gpu")
+        known = [*readers, *counts, *plain, *_ENGINE_KEYS, *_NEEDLESS]
+        top = self.block("", document, known)
+        for key, value in ({"zero_optimization": {}} | top).items():
+            if key in readers:
+                readers[key](key, value)
+            elif key == "gradient_clipping":
+                self.set("optimizer.clip_norm", None if value == 0 else value, key)
+            elif key == "train_micro_batch_size_per_gpu":
+                self.set(BATCH_SIZE, self.count(key, value), key)
+            elif key in _NEEDLESS:
+                self.note(f"{key} is not needed: {_NEEDLESS[key]}.")
+            elif key in _ENGINE_KEYS:
+                self.result.engine[key] = value
+        self.result.global_batch_size, self.result.accumulation = (
+            self.count(key, top[key]) if key in top else None for key in counts
+        )
+        unused = sorted(self.result.engine.keys() & set(_ENGINE_KEYS))
+        if self.result.stage == 0:
+            without = f", without {', '.join(unused)}" if unused else ""
+            self.note(f"ZeRO stage 0 is plain data parallelism, so it runs as DDP{without}.")
+        return self.result
+
+    def bf16(self, key: str, value: Any) -> None:
+        if key == "bfloat16":
+            self.note("bfloat16 is the old name of bf16, and is read as that.")
+        self.precision(key, self.block(key, value, ["enabled"]), "bf16")
+
+    def fp16(self, key: str, value: Any) -> None:
+        block = self.block(
+            key, value, ["enabled", "loss_scale", "initial_scale_power", *_SCALER_KEYS]
+        )
+        self.precision(key, block, "16")
+        for name in block.keys() & _SCALER_KEYS:
+            self.set(f"loss_scaler.{name}", block[name], f"fp16.{name}")
+        if block.get("loss_scale", 0) != 0:
+            self.set("loss_scaler.dynamic", False, "fp16.loss_scale")
+            self.set("loss_scaler.initial_scale", block["loss_scale"], "fp16.loss_scale")
+        elif "initial_scale_power" in block:
+            origin = "fp16.initial_scale_power"
+            power = self.count(origin, block["initial_scale_power"], least=0)
+            self.set("loss_scaler.initial_scale", 2.0 ** min(power, 127), origin)
+
+    def torch_autocast(self, key: str, value: Any) -> None:
+        block = self.block(key, value, ["enabled", "dtype"])
+        if block.get("enabled"):
+            self.precision(key, block, "bf16" if "bf" in str(block.get("dtype")) else "16")
+
+    def precision(self, key: str, block: dict[str, Any], precision: str) -> None:
+        if self.switch(f"{key}.enabled", block.get("enabled", False)):
+            self.set("globals.precision", precision, f"{key}.enabled")
+            self.note(f"{key} is applied as mixed precision; parameters and inputs stay fp32.")
+        elif "enabled" in block:
+            self.result.disabled_precisions.add(precision)
+
+    def amp(self, key: str, value: Any) -> None:
+        if not isinstance(value, dict) or value.get("enabled"):
+            self.refuse("amp (NVIDIA Apex) is not supported. Remove it and pass --precision 16.")
+        self.note("amp is disabled, and is dropped because DeepSpeed no longer accepts the key.")
+
+    def optimizer(self, key: str, value: Any) -> None:
+        block = self.block(key, value, ["type", "params"])
+        if str(block.get("type")).lower() not in ("adam", "adamw"):
+            self.refuse(f"optimizer.type is {block.get('type')!r}; it must be Adam or AdamW.")
+        params = self.block("optimizer.params", block.get("params", {}), [*_ADAM_KEYS, "betas"])
+        for name in params.keys() & _ADAM_KEYS:
+            self.set(f"optimizer.{_ADAM_KEYS[name]}", params[name], f"optimizer.params.{name}")
+        if "betas" in params:
+            if not isinstance(params["betas"], list) or len(params["betas"]) != 2:
+                self.refuse("optimizer.params.betas must be a list of two numbers.")
+            for name, beta in zip(("beta1", "beta2"), params["betas"], strict=True):
+                self.set(f"optimizer.{name}", beta, "optimizer.params.betas")
+        if "lr" in params:
+            self.note(f"the optimizer's lr, {params['lr']}, is the peak of the usual schedule.")
+
+    def scheduler(self, key: str, value: Any) -> None:
+        block = self.block(key, value, ["type", "params"])
+        instead = "Set optimizer.warmup_steps, decay_every_n_steps and decay_factor with --set."
+        if block.get("type") != "WarmupLR":
+            self.refuse(f"of the schedulers, only WarmupLR is supported. {instead}")
+        known = [*_WARMUP_KEYS, "warmup_min_lr", "warmup_type"]
+        params = self.block("scheduler.params", block.get("params", {}), known)
+        if params.get("warmup_min_lr", 0) != 0 or params.get("warmup_type", "linear") != "linear":
+            self.refuse(f"warm-up is always linear and starts from 0. {instead}")
+        for name in params.keys() & _WARMUP_KEYS:
+            self.set(f"optimizer.{_WARMUP_KEYS[name]}", params[name], f"scheduler.params.{name}")
+        self.set("optimizer.decay_factor", 1.0, "scheduler.type")
+        self.note("WarmupLR is applied as a linear warm-up with no decay.")
+
+    def zero(self, key: str, value: Any) -> None:
+        if isinstance(value, dict) and value.get("stage") == 3:
+            self.refuse(
+                "ZeRO stage 3 is not supported. It shards the parameters, and AlphaFold's 93 "
+                "million take 0.4 GB; the memory goes to activations. Use stage 2."
+            )
+        block = self.block(key, value, [*_ZERO_KEYS, "cpu_offload"])
+        if block.get("stage", 0) not in (0, 1, 2):
+            self.refuse(f"zero_optimization.stage is {block['stage']!r}; it must be 0, 1 or 2.")
+        if self.switch("zero_optimization.cpu_offload", block.pop("cpu_offload", False)):
+            block.setdefault("offload_optimizer", {"device": "cpu"})
+            self.note("cpu_offload is the old name of offload_optimizer, and is read as that.")
+        where = "zero_optimization.offload_optimizer"
+        offload = self.block(where, block.pop("offload_optimizer", {}), ["device", "pin_memory"])
+        if offload.get("device", "none") != "none":
+            if offload["device"] != "cpu" or not block.get("stage"):
+                self.refuse(f'{where} needs stage 1 or 2 and the device "cpu".')
+            block["offload_optimizer"] = offload
+        for name in block.keys() & {"reduce_bucket_size", "allgather_bucket_size"}:
+            block[name] = self.count(f"{key}.{name}", block[name])
+        self.result.engine[key] = block
+
+    def block(self, where: str, value: Any, known: Collection[str]) -> dict[str, Any]:
+        """An object with known keys only. "auto", as Hugging Face writes it, means not set."""
+        if not isinstance(value, dict):
+            self.refuse(f"{where or 'the file'} must hold a JSON object, not {value!r}.")
+        for key in value.keys() - set(known):
+            nearest = difflib.get_close_matches(key, known, n=1)
+            advice = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
+            self.refuse(f"{f'{where}.{key}'.lstrip('.')} is not a supported key. {advice}")
+        return {key: item for key, item in value.items() if item not in ("auto", None)}
+
+    def count(self, where: str, value: Any, least: int = 1) -> int:
+        if type(value) not in (int, float) or not (value >= least and value % 1 == 0):
+            self.refuse(f"{where} must be a whole number of {least} or more, not {value!r}.")
+        return int(value)
+
+    def switch(self, where: str, value: Any) -> bool:
+        if not isinstance(value, bool):
+            self.refuse(f"{where} must be true or false, not {value!r}.")
+        return value
+
+    def set(self, key: str, value: Any, origin: str) -> None:
+        if self.result.settings.setdefault(key, value) != value:
+            self.refuse(f"{self.result.origins[key]} and {origin} disagree. Keep one of them.")
+        self.result.origins[key] = origin
+
+    def note(self, text: str) -> None:
+        self.result.notes.append(f"{self.result.path}: {text}")
+
+    def refuse(self, text: str) -> NoReturn:
+        raise InputError(f"{self.result.path}: {text}")
