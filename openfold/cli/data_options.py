@@ -7,9 +7,8 @@ import logging
 from pathlib import Path
 
 from openfold.cli.options import boolean, iso_date
-from openfold.errors import InputError
-
 from openfold.data.sources import DataSource, DataSources, Kind, default_cache_dir
+from openfold.errors import InputError
 
 logger = logging.getLogger(__name__)
 

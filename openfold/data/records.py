@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
@@ -68,13 +68,17 @@ class Msa:
 
 @dataclass(frozen=True, eq=False)
 class Templates:
-    """Templates that passed every filter, best first. Uncovered positions hold `GAP`."""
+    """Templates that passed every filter, best first. Uncovered positions hold `GAP`.
+
+    `rejected` gives the name and the cause of each hit that was passed over on the way.
+    """
 
     aatype: UInt8[np.ndarray, "templates res"]
     positions: Float32[np.ndarray, "templates res 37 3"]
     mask: Bool[np.ndarray, "templates res 37"]
     sum_probs: Float32[np.ndarray, " templates"]
     names: tuple[str, ...]
+    rejected: tuple[tuple[str, str], ...] = ()
 
     def __len__(self) -> int:
         return len(self.names)
@@ -115,14 +119,15 @@ class Structure:
     chains: dict[str, ChainStructure]
     resolution: float = 0.0
     release_date: date | None = None
-    methods: tuple[str, ...] = field(default=())
+    methods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class ChainData:
     """All that the feature pipeline needs of one chain. A prediction target has no structure.
 
-    For a distillation chain the pLDDT mask and the row cap are already applied.
+    For a distillation chain the pLDDT mask and the row cap are already applied. `notes` tells
+    of files that were used although they did not quite fit.
     """
 
     name: str
@@ -134,6 +139,7 @@ class ChainData:
     structure: ChainStructure | None = None
     resolution: float = 0.0
     is_distillation: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def aatype(self) -> UInt8[np.ndarray, " res"]:

@@ -1,0 +1,188 @@
+"""A chain's MSAs, from all of its alignment files (supplement 1.2.2)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from openfold.data.matching import Match, match_closely
+from openfold.data.readers.a3m import read_a3m
+from openfold.data.readers.alignment_files import AlignmentFile, Role
+from openfold.data.readers.rows import GAP_LETTER, AlignedRows, without_query_gaps
+from openfold.data.readers.stockholm import read_stockholm
+from openfold.data.records import ALIGNED_TOKENS, Msa
+
+# Species codes are their ASCII names as numbers, which stay below the codes of paired rows.
+FIRST_PAIRED_CODE = 1 << 62
+_SPECIES = re.compile(
+    rb"(?:tr|sp)\|[A-Za-z0-9]{6,10}(?:_\d)?\|[A-Za-z0-9]+_([A-Za-z0-9]{1,5})(?:_\d+)?(?:[/\s]|$)"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class ChainMsas:
+    """`notes` tells of files that did not quite fit the chain."""
+
+    msa: Msa
+    pairing: Msa | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """Rows in ASCII, with a pairing code for each if they can be paired."""
+
+    letters: np.ndarray
+    deletions: np.ndarray
+    codes: np.ndarray | None = None
+
+    def select(self, rows: np.ndarray) -> _Rows:
+        codes = None if self.codes is None else self.codes[rows]
+        return _Rows(self.letters[rows], self.deletions[rows], codes)
+
+
+def read_msas(
+    files: list[AlignmentFile], sequence: str, max_rows: int, max_pairing_rows: int
+) -> ChainMsas:
+    """Merge the files, without duplicates. With `max_pairing_rows` 0 there is no MSA for pairing.
+
+    When there are more than `max_rows` rows, each file gives the same number of its first rows,
+    and what a short file leaves goes to the others.
+    """
+    notes: list[str] = []
+    main = [file for file in files if file.role in (Role.MSA, Role.PAIRED)]
+    by_species = [file for file in files if file.role is Role.SPECIES]
+    parts = [part for file in main or by_species for part in _read(file, sequence, max_rows, notes)]
+    if not parts:
+        notes.append("no MSA; the sequence stands alone")
+    msa = _merge(sequence, parts, max_rows)
+    if not max_pairing_rows:
+        return ChainMsas(msa, None, tuple(notes))
+    pairing = _paired_by_search(sequence, parts, max_pairing_rows) if main else None
+    if pairing is None and by_species:
+        parts = [p for file in by_species for p in _read(file, sequence, max_pairing_rows, notes)]
+        pairing = _merge(sequence, parts, max_pairing_rows, with_species=True)
+    return ChainMsas(msa, pairing, tuple(dict.fromkeys(notes)))
+
+
+def _read(file: AlignmentFile, sequence: str, max_rows: int, notes: list[str]) -> list[_Rows]:
+    """The file's alignments of this chain, over the chain's columns."""
+    found: list[tuple[int, Match, _Rows]] = []
+    queries = []
+    for rows, truncated in _alignments(file, max_rows):
+        queries.append(rows.letters[0].tobytes().decode())
+        match = match_closely(sequence, queries[-1])
+        if match and 2 * match.paired >= len(sequence):
+            unpaired = len(sequence) + len(queries[-1]) - 2 * match.paired
+            found.append((match.mismatches + unpaired, match, rows))
+            if truncated:
+                break
+    if queries and not found:
+        raise file.blob.error(
+            f"its query ({_shown(queries[0])}) is not the chain's sequence ({_shown(sequence)})"
+        )
+    fewest = min((faults for faults, _, _ in found), default=0)
+    if fewest:
+        notes.append(f"{file.blob.name}: its query differs from the chain at {fewest} position(s)")
+    return [_fit(rows, match, faults) for faults, match, rows in found if faults == fewest]
+
+
+def _alignments(file: AlignmentFile, max_rows: int) -> Iterator[tuple[_Rows, bool]]:
+    """Each alignment of a single chain, and whether to read no further if it is the right one."""
+    if file.is_stockholm:
+        if rows := read_stockholm(file.blob, max_rows):
+            yield _with_codes(rows, file.role), False
+        return
+    for a3m in read_a3m(file.blob, max_rows):
+        if len(a3m.chain_lengths) > 1:
+            yield from ((rows, False) for rows in _split_complex(a3m.rows, a3m.chain_lengths))
+        else:
+            yield _with_codes(without_query_gaps(a3m.rows), file.role), a3m.truncated
+
+
+def _with_codes(rows: AlignedRows, role: Role) -> _Rows:
+    codes = None
+    if role is Role.PAIRED:
+        codes = _paired_codes(np.ones(len(rows), bool))
+    elif role is Role.SPECIES:
+        names = (match[1] if match else b"" for match in map(_SPECIES.match, rows.headers))
+        codes = np.array([int.from_bytes(name.ljust(5, b"\0")) for name in names], np.uint64)
+    return _Rows(rows.letters, rows.deletions(), codes)
+
+
+def _paired_codes(is_paired: np.ndarray) -> np.ndarray:
+    rows = np.arange(len(is_paired))
+    return np.where(is_paired & (rows > 0), FIRST_PAIRED_CODE + rows, 0).astype(np.uint64)
+
+
+def _split_complex(rows: AlignedRows, lengths: tuple[int, ...]) -> Iterator[_Rows]:
+    """ColabFold's chains lie side by side; a row with residues in several of them is paired."""
+    starts = np.cumsum([0, *lengths[:-1]])
+    present = np.logical_or.reduceat(rows.letters != GAP_LETTER, starts, axis=1)
+    whole = _Rows(rows.letters, rows.deletions(), _paired_codes(present.sum(axis=1) > 1))
+    for chain, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        columns = slice(start, start + length)
+        part = _Rows(whole.letters[:, columns], whole.deletions[:, columns], whole.codes)
+        if present[:, chain].any():
+            yield part.select(np.flatnonzero(present[:, chain]))
+
+
+def _fit(rows: _Rows, match: Match, faults: int) -> _Rows:
+    """Move the columns to the chain's residues, and leave out the file's own query."""
+    codes = None if rows.codes is None else rows.codes[1:]
+    if not faults:
+        return _Rows(rows.letters[1:], rows.deletions[1:], codes)
+    absent = match.places < 0
+    letters, deletions = rows.letters[1:, match.places], rows.deletions[1:, match.places]
+    letters[:, absent], deletions[:, absent] = GAP_LETTER, 0
+    return _Rows(letters, deletions, codes).select((letters != GAP_LETTER).any(axis=1))
+
+
+def _with_query(sequence: str, parts: list[_Rows]) -> list[_Rows]:
+    letters = np.frombuffer(sequence.encode(), np.uint8)[None]
+    return [_Rows(letters, np.zeros_like(letters), np.zeros(1, np.uint64)), *parts]
+
+
+def _merge(sequence: str, parts: list[_Rows], max_rows: int, with_species: bool = False) -> Msa:
+    parts = _with_query(sequence, parts)
+    letters = np.ascontiguousarray(np.concatenate([part.letters for part in parts]))
+    first_with: dict[bytes, int] = {}
+    texts = letters.view(f"V{len(sequence)}")[:, 0].tolist()
+    firsts = np.array([first_with.setdefault(text, row) for row, text in enumerate(texts)])
+    if len(first_with) > max_rows:
+        depths = np.concatenate([np.arange(len(part.letters)) for part in parts])
+        in_turn = firsts[np.argsort(depths, kind="stable")]
+        turns = np.sort(np.unique(in_turn, return_index=True)[1])
+        kept = np.sort(in_turn[turns[:max_rows]])
+    else:
+        kept = np.flatnonzero(firsts == np.arange(len(firsts)))
+    deletions = np.concatenate([part.deletions for part in parts])
+    codes = (
+        np.concatenate([p.codes for p in parts if p.codes is not None]) if with_species else None
+    )
+    return _as_msa(_Rows(letters, deletions, codes).select(kept))
+
+
+def _paired_by_search(sequence: str, parts: list[_Rows], max_rows: int) -> Msa | None:
+    """Duplicates stay, since their partners differ."""
+    for part in parts:
+        if part.codes is not None:
+            has_residues = (part.letters != GAP_LETTER).any(axis=1)
+            rows = np.flatnonzero((part.codes > 0) & has_residues)[: max_rows - 1]
+            query, paired = _with_query(sequence, [part.select(rows)])
+            letters = np.concatenate([query.letters, paired.letters])
+            deletions = np.concatenate([query.deletions, paired.deletions])
+            return _as_msa(_Rows(letters, deletions, np.insert(part.codes[rows], 0, 0)))
+    return None
+
+
+def _as_msa(rows: _Rows) -> Msa:
+    tokens = np.frombuffer(bytearray(rows.letters).translate(ALIGNED_TOKENS), np.uint8)
+    return Msa(tokens.reshape(rows.letters.shape), rows.deletions, rows.codes)
+
+
+def _shown(sequence: str) -> str:
+    return f"{sequence[:20]}{'...' if len(sequence) > 20 else ''}, {len(sequence)} residues"
