@@ -1,0 +1,102 @@
+"""Predicted structure files against true ones, matched by name."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+
+from openfold.data.readers.structure import read_structure
+from openfold.errors import InputError
+from openfold.inference.evaluation.results import Evaluation
+from openfold.inference.evaluation.scoring import Score, score_prediction
+from openfold.inference.evaluation.targets import is_listed, unmatched
+
+logger = logging.getLogger(__name__)
+
+_ENDING = re.compile(r"\.(cif|mmcif|pdb|ent)(\.gz)?$", re.IGNORECASE)
+_SEPARATOR = re.compile(r"[-_. ]")
+_MOST_NAMES_TOLD = 5
+
+
+def evaluate_files(
+    predictions: Path, structures: Path, targets: Sequence[str] | None = None
+) -> Evaluation:
+    """Score a file or a folder tree of predictions.
+
+    A prediction's true structure is the one with the longest name that starts its own, and a
+    chain id may follow: `1abc_A_model_1.pdb` is scored against `1abc_A.pdb`, or else against
+    chain A of `1abc.cif`. Two single files are scored whatever their names.
+    """
+    # Of two formats of one entry, mmCIF sorts first and is kept.
+    truths = {_stem(path).lower(): path for path in reversed(_structure_files(structures))}
+    read_truth = lru_cache(maxsize=4)(read_structure)
+    evaluation, orphans, seen = Evaluation(predictions), [], []
+
+    def score(path: Path, name: str, truth: Path, rest: str) -> list[Score]:
+        target = _stem(truth)
+        true = read_truth(truth).chains
+        predicted = list(read_structure(path).chains.values())
+        chain = _SEPARATOR.split(rest)[0]
+        sample = target
+        if len(predicted) == 1 and chain in true:
+            sample, true = f"{target}_{chain}", {chain: true[chain]}
+        if not is_listed(sample, targets):
+            return []
+        seen.append(sample)
+        return score_prediction(target, name, predicted, list(true.values()))
+
+    for path in _structure_files(predictions):
+        name = path.name if path == predictions else path.relative_to(predictions).as_posix()
+        truth, rest = _find_truth(_stem(path), truths)
+        if predictions.is_file() and structures.is_file():
+            truth = structures
+        if truth is None:
+            orphans.append(name)
+        elif _may_be_listed(truth, rest, targets):
+            evaluation.attempt(name, partial(score, path, name, truth, rest))
+    _report_orphans(orphans, structures)
+    for name in unmatched(targets, seen):
+        evaluation.fail(name, f"listed, but has no prediction in {predictions} to score")
+    return evaluation
+
+
+def _structure_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path}: no such file or folder")
+    found = (file for file in path.rglob("*") if not file.name.startswith("._"))
+    if files := sorted(file for file in found if _ENDING.search(file.name) and not file.is_dir()):
+        return files
+    raise InputError(f"{path}: holds no .pdb or .cif files")
+
+
+def _stem(path: Path) -> str:
+    return _ENDING.sub("", path.name)
+
+
+def _find_truth(stem: str, truths: Mapping[str, Path]) -> tuple[Path | None, str]:
+    """The true structure's file, and what follows its name in `stem`."""
+    ends = [separator.start() for separator in _SEPARATOR.finditer(stem)] + [len(stem)]
+    for end in reversed(ends):
+        if truth := truths.get(stem[:end].lower()):
+            return truth, stem[end + 1 :]
+    return None, ""
+
+
+def _may_be_listed(truth: Path, rest: str, targets: Sequence[str] | None) -> bool:
+    """From the names alone, so that files which are not wanted are not opened."""
+    entry = _stem(truth)
+    return is_listed(entry, targets) or is_listed(f"{entry}_{_SEPARATOR.split(rest)[0]}", targets)
+
+
+def _report_orphans(names: list[str], structures: Path) -> None:
+    if names:
+        logger.warning(
+            "Not scored, as no name in %s starts theirs (%d): %s%s",
+            structures,
+            len(names),
+            ", ".join(names[:_MOST_NAMES_TOLD]),
+            ", ..." if len(names) > _MOST_NAMES_TOLD else "",
+        )

@@ -1,0 +1,1 @@
+"""Restrained Amber relaxation of predicted structures. Needs the `relax` extra."""
