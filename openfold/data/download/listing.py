@@ -27,9 +27,18 @@ def is_safe_path(name: str) -> bool:
     return not (path.is_absolute() or ".." in path.parts or re.search(r"[\\\0]", name))
 
 
-def list_bucket(client: Client, bases: tuple[str, ...], prefix: str) -> list[Listed]:
+def list_bucket(
+    client: Client, bases: tuple[str, ...], prefix: str, allow_empty: bool = True
+) -> list[Listed]:
     """Every file whose key starts with `prefix`."""
-    return first_that_works(bases, lambda base: _list(client, base, prefix))
+
+    def from_mirror(base: str) -> list[Listed]:
+        files = _list(client, base, prefix)
+        if not files and not allow_empty:
+            raise InputError(f"{base} lists no files under {prefix}")
+        return files
+
+    return first_that_works(bases, from_mirror)
 
 
 def _list(client: Client, base: str, prefix: str) -> list[Listed]:

@@ -101,7 +101,7 @@ def _write(source: IO[bytes], path: Path, size: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if size > shutil.disk_usage(path.parent).free:
         raise InputError(f"There is no room for the {size:,} bytes of {path}.")
-    with atomic_write(path, "wb") as target:
+    with atomic_write(path, "wb", durable=size > 100 * _COPY_BYTES) as target:
         shutil.copyfileobj(source, target, _COPY_BYTES)
 
 

@@ -7,7 +7,7 @@ from openfold.data.search.programs import run_program
 from openfold.data.search.rows import Row, row_from_pairwise, write_a3m
 from openfold.errors import InputError
 
-_COLUMNS = "query,qstart,qaln,taln,target,tstart,tend"
+_COLUMNS = "query,qstart,qaln,taln,tstart,tend,theader"
 
 
 def _is_database(prefix: Path | str) -> bool:
@@ -56,9 +56,10 @@ def _read_table(table: Path, sequences: Sequence[str], limit: int) -> list[list[
     rows: list[list[Row]] = [[] for _ in sequences]
     with open(table, errors="replace") as lines:
         for line in lines:
-            number, start, query, target, name, first, last = line.rstrip("\n").split("\t")
+            number, start, query, target, first, last, header = line.rstrip("\n").split("\t", 6)
+            name, _, description = header.strip().partition(" ")
             index = int(number)
             if len(rows[index]) < limit:
                 aligned = row_from_pairwise(query, target, int(start) - 1, len(sequences[index]))
-                rows[index].append(Row(f"{name}/{first}-{last}", aligned))
+                rows[index].append(Row(f"{name}/{first}-{last}", aligned, description))
     return rows

@@ -1,0 +1,68 @@
+"""`openfold align`: turn FASTA or structure files into alignment folders."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from openfold.cli.options import positive_int
+from openfold.cli.search_options import add_search_arguments, search_options_from
+from openfold.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, help="a FASTA, mmCIF or PDB file, or a folder of them")
+    parser.add_argument(
+        "output_dir", type=Path, help="gets a folder per chain; run again to resume"
+    )
+    add_search_arguments(parser)
+    group = parser.add_argument_group("splitting the work (a SLURM array needs neither flag)")
+    group.add_argument("--num_shards", type=positive_int, metavar="N", help="number of jobs")
+    group.add_argument("--shard_index", type=int, metavar="I", help="this job, from 0 to N - 1")
+
+
+def run(args: argparse.Namespace) -> int:
+    from openfold.data.search.inputs import read_chains
+    from openfold.data.search.pipeline import align_chains
+    from openfold.data.search.steps import plan_steps
+
+    options = search_options_from(args)
+    index, count = choose_shard(args.shard_index, args.num_shards, os.environ)
+    plan_steps(options)  # A wrong database path should not wait for a large folder to be read.
+    chains, unreadable = read_chains(args.input)
+    names = align_chains(chains, args.output_dir, options, index, count)
+    shard = f" (shard {index} of {count})" if count > 1 else ""
+    print(f"The alignments of {len(names)} chain(s) are in {args.output_dir}{shard}.")
+    if unreadable:
+        raise InputError(f"{unreadable} input file(s) could not be read; see the warnings above.")
+    return 0
+
+
+def choose_shard(
+    index: int | None, count: int | None, environment: Mapping[str, str]
+) -> tuple[int, int]:
+    """This job's shard and the number of shards, from the flags or from SLURM."""
+    task = environment.get("SLURM_ARRAY_TASK_ID")
+    if index is None and task is not None:
+        if count is None:
+            return _array_shard(int(task), environment)
+        index = int(task) % count
+    if index is None and count is None:
+        return 0, 1
+    if index is None or count is None or not 0 <= index < count:
+        raise InputError("Give --num_shards N together with a --shard_index from 0 to N - 1.")
+    return index, count
+
+
+def _array_shard(task: int, environment: Mapping[str, str]) -> tuple[int, int]:
+    first, last, count, step = (
+        int(environment.get(f"SLURM_ARRAY_TASK_{name}", default))
+        for name, default in (("MIN", 0), ("MAX", 0), ("COUNT", 0), ("STEP", 1))
+    )
+    tasks = range(first, last + 1, max(step, 1))
+    if len(tasks) != count or task not in tasks:
+        raise InputError(
+            "The tasks of this SLURM array are not evenly spaced. Give --num_shards, and each "
+            "task takes the shard of its id."
+        )
+    return tasks.index(task), count

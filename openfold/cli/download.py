@@ -1,0 +1,139 @@
+"""`openfold download`: fetch training data, weights and search databases."""
+
+import argparse
+import datetime
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from openfold.cli.options import iso_date, positive_int
+from openfold.errors import InputError
+
+_CAMEO_PERIODS = ("1-week", "1-month", "3-months", "6-months", "1-year")
+_FAILURES_SHOWN = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("download_dir", type=Path, help="run again to resume or to add parts")
+    what = parser.add_argument_group("what to fetch")
+    what.add_argument(
+        "--parts",
+        nargs="+",
+        default=["training"],
+        metavar="NAME",
+        help="training (the default), weights, databases, reduced_databases, or single parts "
+        "such as cameo, params, distillation and uniref90; docs/downloads.md lists them",
+    )
+    what.add_argument(
+        "--chains",
+        type=Path,
+        metavar="FILE",
+        help="only these training chains (1abc_A) or entries (1abc), one per line",
+    )
+    what.add_argument(
+        "--dry-run", "--dry_run", action="store_true", help="list the sizes and write nothing"
+    )
+    cameo = parser.add_argument_group("CAMEO validation set")
+    cameo.add_argument(
+        "--cameo_period", choices=_CAMEO_PERIODS, default="3-months", help="default: %(default)s"
+    )
+    cameo.add_argument(
+        "--cameo_end_date",
+        type=iso_date,
+        default=datetime.date(2022, 1, 16),
+        metavar="YYYY-MM-DD",
+        help="default: %(default)s",
+    )
+    cameo.add_argument(
+        "--cameo_max_seqlen",
+        type=lambda text: None if text == "-1" else positive_int(text),
+        default=700,
+        metavar="N",
+        help="leave out longer targets; -1 keeps all (default: %(default)s)",
+    )
+    network = parser.add_argument_group("network and disk")
+    network.add_argument(
+        "--mirror",
+        action="append",
+        default=[],
+        metavar="[NAME=]URL",
+        help="replace the base URL of one source, or of all with URL/NAME; repeat for fallbacks",
+    )
+    network.add_argument(
+        "--workers",
+        type=positive_int,
+        default=8,
+        metavar="N",
+        help="transfers at once (default: 8)",
+    )
+    network.add_argument(
+        "--retries", type=positive_int, metavar="N", help="retries for each file (default: 6)"
+    )
+    network.add_argument(
+        "--skip_space_check", action="store_true", help="start even if the disk looks too small"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from openfold.data.download import runner
+    from openfold.data.download.client import DEFAULT_RETRIES, Client
+    from openfold.data.download.items import Request
+    from openfold.data.download.mirrors import Mirrors
+    from openfold.data.download.openproteinset import read_chain_list
+    from openfold.data.download.parts import select_parts
+
+    root = args.download_dir.absolute()
+    chains = read_chain_list(args.chains) if args.chains else None
+    parts = select_parts(args.parts, by_chain=bool(chains))
+    with tempfile.TemporaryDirectory() as scratch:
+        request = Request(
+            root=root,
+            plan_dir=Path(scratch) if args.dry_run else root,
+            mirrors=Mirrors(args.mirror),
+            client=Client(args.retries or DEFAULT_RETRIES),
+            workers=args.workers,
+            chains=chains,
+            cameo_period=args.cameo_period,
+            cameo_end_date=args.cameo_end_date,
+            cameo_max_length=args.cameo_max_seqlen,
+        )
+        action = runner.preview if args.dry_run else runner.download
+        failures = action(request, parts, not args.skip_space_check)
+    if failures:
+        raise InputError(_describe_failures(failures))
+    if not args.dry_run:
+        _print_next_steps(root)
+    return 0
+
+
+def _describe_failures(failures: list[str]) -> str:
+    lines = failures[:_FAILURES_SHOWN]
+    if len(failures) > len(lines):
+        lines.append(f"and {len(failures) - len(lines)} more")
+    return "\n  ".join(["The download is incomplete:", *lines]) + (
+        "\nThe same command resumes it. --mirror names another server, and --parts leaves one out."
+    )
+
+
+def _print_next_steps(root: Path) -> None:
+    from openfold.data.download.archives import search_arguments
+    from openfold.data.download.layout import Layout
+
+    print(f"\nEverything is in {root}.")
+    beside_python = Path(sys.executable).with_name("openfold")
+    on_path = shutil.which("openfold") == str(beside_python)
+    program = "openfold" if on_path or not beside_python.exists() else str(beside_python)
+    if flags := search_arguments(root):
+        print("\nTo align your own sequences:")
+        print(_shell_command([program, "align", "sequences.fasta", "my_alignments", *flags]))
+    if arguments := Layout(root).training_arguments():
+        print("\nTo train:")
+        print(_shell_command([program, "train", *arguments]))
+
+
+def _shell_command(words: list[str]) -> str:
+    """One flag to a line."""
+    breaks = (("\\\n    " if word.startswith("--") else "") + shlex.quote(word) for word in words)
+    return "  " + " ".join(breaks)
