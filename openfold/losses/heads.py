@@ -68,7 +68,9 @@ def experimentally_resolved_loss(
     out: Outputs, batch: Labels, config: ConfigDict, eps: float
 ) -> Tensor:
     errors = F.binary_cross_entropy_with_logits(
-        out["experimentally_resolved_logits"].float(), batch["all_atom_mask"], reduction="none"
+        out["experimentally_resolved_logits"].float(),
+        batch["all_atom_mask"].float(),
+        reduction="none",
     )
     loss = masked_mean(batch["atom37_atom_exists"], errors, (-2, -1), eps)
     return loss * _well_resolved(batch, config)

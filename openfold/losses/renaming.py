@@ -41,7 +41,7 @@ def alt_naming_is_better(
     candidates, everything = take_atoms(structures, slots), structures.flatten(-3, -2)
 
     gains = []
-    for rows in row_tiles(slots.shape[-2], 4 * exists.numel(), exists):
+    for rows in row_tiles(slots.shape[-2], 4 * everything[..., 0].numel(), exists):
         both = distances(candidates[..., rows, :, :].flatten(-3, -2), everything)
         predicted, actual = both.unflatten(-2, (-1, 2))
         gain = (predicted - actual).abs_() - (predicted.flip(-2) - actual).abs_()

@@ -184,8 +184,8 @@ def _amino_acids(model: gemmi.Model, chain_id: str | None) -> Iterator[tuple[str
 def _atom37(residue: gemmi.Residue) -> np.ndarray:
     """[37, 5]: x, y, z, presence and B-factor of each atom's most occupied location."""
     atoms = np.zeros((rc.atom_type_num, 5))
-    for atom in reversed(sorted(residue, key=lambda atom: -atom.occ)):  # noqa: C413
-        if atom.name in rc.atom_order:
+    for atom in sorted(residue, key=lambda atom: -atom.occ):
+        if atom.name in rc.atom_order and not atoms[rc.atom_order[atom.name], 3]:
             atoms[rc.atom_order[atom.name]] = *atom.pos.tolist(), 1, atom.b_iso
     return atoms
 
