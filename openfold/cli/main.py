@@ -42,7 +42,7 @@ class _StderrHandler(logging.Handler):
         print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
-def _show_notices() -> None:
+def show_notices() -> None:
     logger = logging.getLogger("openfold")
     if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
         logger.addHandler(_StderrHandler())
@@ -57,7 +57,7 @@ def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None =
     command.add_arguments(parser)
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(arguments)
-    _show_notices()
+    show_notices()
     try:
         return command.run(args)
     except (InputError, OSError) as error:

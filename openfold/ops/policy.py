@@ -28,6 +28,8 @@ class ExecutionPolicy:
     offload_activations: bool = False
     compile: bool = False
     autotune: bool = False
+    # For the memory plan: on fake tensors, stop after two tiles. The rest repeat the second's peak.
+    first_tiles_only: bool = False
 
     @property
     def compute_dtype(self) -> torch.dtype:

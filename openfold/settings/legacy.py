@@ -4,6 +4,8 @@ import logging
 from fnmatch import fnmatchcase
 from functools import cache
 
+from ml_collections import ConfigDict
+
 from openfold.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -58,3 +60,14 @@ def accept_if_meaningless(key: str, value: object) -> bool:
             say_once(f"Setting {key} has no effect: {reason}.")
             return True
     return False
+
+
+def without_meaningless(section: ConfigDict, prefix: str) -> ConfigDict:
+    """A copy of a section that can be passed on as arguments."""
+    kept = {}
+    for name, value in section.items():
+        if isinstance(value, ConfigDict):
+            kept[name] = without_meaningless(value, f"{prefix}.{name}")
+        elif not accept_if_meaningless(f"{prefix}.{name}", value):
+            kept[name] = value
+    return ConfigDict(kept)

@@ -1,0 +1,1 @@
+"""The AlphaFold2 network, a file for each part."""

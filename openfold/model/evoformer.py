@@ -1,0 +1,166 @@
+"""The Evoformer (Algorithm 6) and the extra-MSA stack (Algorithm 18)."""
+
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from openfold.model.msa import (
+    Msa,
+    MSAColumnAttention,
+    MSAColumnGlobalAttention,
+    MsaMask,
+    MSARowAttentionWithPairBias,
+)
+from openfold.model.outer_product_mean import OuterProductMean
+from openfold.model.pair_stack import Pair, PairBlock, PairMask
+from openfold.model.pair_transition import PairTransition
+from openfold.model.primitives import Linear, ResidualBlock
+from openfold.model.stack import Stack
+from openfold.ops.checkpointing import recomputed
+from openfold.ops.precision import compute_precision
+
+_BLOCK_SETTINGS = [
+    "c_m",
+    "c_z",
+    "c_hidden_msa_att",
+    "c_hidden_opm",
+    "c_hidden_mul",
+    "c_hidden_pair_att",
+    "no_heads_msa",
+    "no_heads_pair",
+    "transition_n",
+    "msa_dropout",
+    "pair_dropout",
+    "opm_first",
+    "fuse_projection_weights",
+]
+
+
+class EvoformerBlock(ResidualBlock):
+    """Without gradients, it updates `m` and `z` in place."""
+
+    def __init__(
+        self,
+        column_attention: type[nn.Module] | None,
+        *,
+        c_m: int,
+        c_z: int,
+        c_hidden_msa_att: int,
+        c_hidden_opm: int,
+        c_hidden_mul: int,
+        c_hidden_pair_att: int,
+        no_heads_msa: int,
+        no_heads_pair: int,
+        transition_n: int,
+        msa_dropout: float,
+        pair_dropout: float,
+        opm_first: bool = False,
+        fuse_projection_weights: bool = False,
+    ) -> None:
+        super().__init__()
+        self.opm_first = opm_first
+        self.msa_dropout = msa_dropout
+        self.msa_att_row = MSARowAttentionWithPairBias(c_m, c_z, c_hidden_msa_att, no_heads_msa)
+        self.msa_att_col = (
+            column_attention(c_m, c_hidden_msa_att, no_heads_msa) if column_attention else None
+        )
+        self.msa_transition = PairTransition(c_m, transition_n)
+        self.outer_product_mean = OuterProductMean(c_m, c_z, c_hidden_opm)
+        self.pair_stack = PairBlock(
+            c_z,
+            c_hidden_mul,
+            c_hidden_pair_att,
+            no_heads_pair,
+            transition_n,
+            pair_dropout,
+            fuse_projection_weights,
+        )
+
+    def _update_msa(self, m: Msa, z: Pair, msa_mask: MsaMask) -> Msa:
+        m = self.msa_att_row(m, z, msa_mask, residual=self.residual(m, self.msa_dropout))
+        if self.msa_att_col is not None:
+            m = self.msa_att_col(m, msa_mask, residual=self.residual(m))
+        return self.msa_transition(m, residual=self.residual(m))
+
+    def _update_pair(self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask) -> Pair:
+        z = self.outer_product_mean(m, msa_mask, pair_mask, z, residual=self.residual(z))
+        return self.pair_stack(z, pair_mask)[0]
+
+    def _outer_product_first(
+        self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask
+    ) -> tuple[Msa, Pair]:
+        z = self.outer_product_mean(m, msa_mask, pair_mask, z, residual=self.residual(z))
+        return self._update_msa(m, z, msa_mask), self.pair_stack(z, pair_mask)[0]
+
+    def forward(
+        self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask, recompute: bool = False
+    ) -> tuple[Msa, Pair]:
+        if self.opm_first:
+            whole = self._outer_product_first
+            return recomputed(whole, m, z, msa_mask, pair_mask, enabled=recompute)
+        # Two checkpoints store no more than one, since the next block keeps the new `m` anyway.
+        m = recomputed(self._update_msa, m, z, msa_mask, enabled=recompute)
+        return m, recomputed(self._update_pair, m, z, msa_mask, pair_mask, enabled=recompute)
+
+
+class _MsaStack(Stack):
+    def __init__(
+        self, column_attention: type[nn.Module] | None, no_blocks: int, settings: dict[str, Any]
+    ) -> None:
+        block = {name: settings.pop(name) for name in _BLOCK_SETTINGS if name in settings}
+        super().__init__(
+            (EvoformerBlock(column_attention, **block) for _ in range(no_blocks)), settings
+        )
+
+    def update(
+        self,
+        m: Tensor,
+        z: Tensor,
+        msa_mask: Tensor | None,
+        pair_mask: Tensor | None,
+        chunk_size: int | None,
+    ) -> tuple[Tensor, ...]:
+        msa_mask = m.new_ones(m.shape[:-1]) if msa_mask is None else msa_mask
+        pair_mask = z.new_ones(z.shape[:-1]) if pair_mask is None else pair_mask
+        return self.run((m, z), (msa_mask, pair_mask), chunk_size)
+
+
+class EvoformerStack(_MsaStack):
+    """Built from `config.model.evoformer_stack`; `EvoformerBlock` lists the other arguments."""
+
+    def __init__(
+        self, *, c_m: int, c_s: int, no_blocks: int, no_column_attention: bool = False, **block: Any
+    ) -> None:
+        column_attention = None if no_column_attention else MSAColumnAttention
+        super().__init__(column_attention, no_blocks, {"c_m": c_m, **block})
+        self.linear = Linear(c_m, c_s)
+
+    def forward(
+        self,
+        m: Float[Tensor, "*batch seq res c_m"],
+        z: Float[Tensor, "*batch res res c_z"],
+        msa_mask: Float[Tensor, "*batch seq res"] | None = None,
+        pair_mask: Float[Tensor, "*batch res res"] | None = None,
+        chunk_size: int | None = None,
+    ) -> tuple[Tensor, Tensor, Float[Tensor, "*batch res c_s"]]:
+        m, z = self.update(m, z, msa_mask, pair_mask, chunk_size)
+        with compute_precision(self.policy, m.device):
+            return m, z, self.linear(m[..., 0, :, :])
+
+
+class ExtraMSAStack(_MsaStack):
+    """Built from `config.model.extra_msa.extra_msa_stack`."""
+
+    def __init__(self, *, no_blocks: int, **block: Any) -> None:
+        super().__init__(MSAColumnGlobalAttention, no_blocks, block)
+
+    def forward(
+        self,
+        m: Float[Tensor, "*batch seq res c_e"],
+        z: Float[Tensor, "*batch res res c_z"],
+        msa_mask: Float[Tensor, "*batch seq res"] | None = None,
+        pair_mask: Float[Tensor, "*batch res res"] | None = None,
+        chunk_size: int | None = None,
+    ) -> Float[Tensor, "*batch res res c_z"]:
+        return self.update(m, z, msa_mask, pair_mask, chunk_size)[1]

@@ -1,0 +1,188 @@
+"""Embedding templates into the pair representation and into MSA rows (Algorithms 2, 16 and 17)."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from openfold.model import template_features as features
+from openfold.model.attention import AttentionProjections
+from openfold.model.embedders import same_id
+from openfold.model.pair_stack import Pair, PairBlock, PairMask
+from openfold.model.primitives import LayerNorm, Linear, affine, one_hot
+from openfold.model.stack import Stack
+from openfold.model.template_features import TEMPLATE_LETTERS, PairGeometry, TemplateAtoms
+from openfold.ops.policy import PolicyModule
+from openfold.ops.precision import mask_to_bias
+from openfold.ops.tiling import map_rows, tiling_for
+
+TemplatePairs = Float[Tensor, "batch template res res c_t"]
+
+
+class TemplatePairStack(Stack):
+    def __init__(
+        self,
+        c_t: int,
+        c_hidden_tri_att: int,
+        c_hidden_tri_mul: int,
+        no_blocks: int,
+        no_heads: int,
+        pair_transition_n: int,
+        dropout_rate: float,
+        tri_mul_first: bool = False,
+        fuse_projection_weights: bool = False,
+        **upstream: Any,
+    ) -> None:
+        sizes = (c_t, c_hidden_tri_mul, c_hidden_tri_att, no_heads, pair_transition_n)
+        options = (dropout_rate, fuse_projection_weights, tri_mul_first)
+        super().__init__((PairBlock(*sizes, *options) for _ in range(no_blocks)), upstream)
+        self.layer_norm = LayerNorm(c_t)
+
+    def forward(self, t: TemplatePairs, mask: PairMask) -> TemplatePairs:
+        return self.layer_norm(self.run((t,), (mask[:, None].expand(t.shape[:-1]),))[0])
+
+
+class TemplatePointwiseAttention(PolicyModule):
+    """Each residue pair attends over the templates."""
+
+    def __init__(self, c_t: int, c_z: int, c_hidden: int, no_heads: int) -> None:
+        super().__init__()
+        self.mha = AttentionProjections(c_z, c_t, c_hidden, no_heads, gating=False)
+
+    def _attend(self, z: Tensor, t: Tensor, offsets: Tensor) -> Tensor:
+        mha = self.mha
+        q = F.linear(z, mha.linear_q.weight * mha.scale).unflatten(-1, (mha.no_heads, -1))
+        keys_values = F.linear(t, *affine(mha.linear_k, mha.linear_v))
+        k, v = keys_values.unflatten(-1, (2, mha.no_heads, -1)).unbind(-3)
+        # With so few keys, products and sums beat a batched matmul.
+        weights = ((q[:, :, None] * k).sum(-1) + offsets).softmax(2).to(v.dtype)
+        return mha.linear_o((weights[..., None] * v).sum(2).flatten(-2))
+
+    def forward(
+        self, t: TemplatePairs, z: Pair, template_mask: Float[Tensor, "batch template"]
+    ) -> Pair:
+        offsets = mask_to_bias(template_mask, z.dtype)[:, None, :, None, None]
+        offsets = offsets.expand(-1, z.shape[1], -1, -1, -1)
+        row_bytes = 2 * t[:, :, 0].numel() * t.element_size()
+        update = map_rows(self._attend, self.policy, row_bytes, z, t.transpose(1, 2), offsets)
+        return update * template_mask.amax(1).to(update.dtype)[:, None, None, None]
+
+
+class MonomerPairEmbedder(nn.Module):
+    def __init__(self, bins: int, c_t: int) -> None:
+        super().__init__()
+        self.linear = Linear(bins + 2 * TEMPLATE_LETTERS + 5, c_t, init="relu")
+
+    def forward(self, geometry: PairGeometry, aatype: Tensor) -> TemplatePairs:
+        letters = one_hot(aatype, TEMPLATE_LETTERS, geometry.distances.dtype)
+        by_column = letters[..., None, :, :].expand(*geometry.distances.shape[:-1], -1)
+        parts = [*geometry[:2], by_column, by_column.transpose(-2, -3), *geometry[2:]]
+        return self.linear(torch.cat(parts, -1).mul_(geometry.backbone_mask))
+
+
+class MultimerPairEmbedder(nn.Module):
+    def __init__(self, bins: int, c_z: int, c_t: int) -> None:
+        super().__init__()
+        self.dgram_linear = Linear(bins, c_t, init="relu")
+        self.aatype_linear_1 = Linear(TEMPLATE_LETTERS, c_t, init="relu")
+        self.aatype_linear_2 = Linear(TEMPLATE_LETTERS, c_t, init="relu")
+        self.query_embedding_layer_norm = LayerNorm(c_z)
+        self.query_embedding_linear = Linear(c_z, c_t, init="relu")
+        self.pseudo_beta_mask_linear = Linear(1, c_t, init="relu")
+        self.x_linear = Linear(1, c_t, init="relu")
+        self.y_linear = Linear(1, c_t, init="relu")
+        self.z_linear = Linear(1, c_t, init="relu")
+        self.backbone_mask_linear = Linear(1, c_t, init="relu")
+
+    def forward(
+        self, geometry: PairGeometry, aatype: Tensor, z: Pair, same_chain: PairMask
+    ) -> TemplatePairs:
+        same_chain = same_chain[:, None, :, :, None]
+        beta, backbone = geometry.beta_mask * same_chain, geometry.backbone_mask * same_chain
+        inputs = [geometry.distances * beta, beta, geometry.directions * backbone, backbone]
+        layers = [self.dgram_linear, self.pseudo_beta_mask_linear]
+        layers += [self.x_linear, self.y_linear, self.z_linear, self.backbone_mask_linear]
+        weight = torch.cat([layer.weight for layer in layers], 1)
+        bias = torch.stack([layer.bias for layer in layers]).sum(0)
+        t = F.linear(torch.cat(inputs, -1), weight, bias)
+        letters = one_hot(aatype, TEMPLATE_LETTERS)
+        t += self.aatype_linear_1(letters)[..., None, :, :]
+        t += self.aatype_linear_2(letters)[..., :, None, :]
+        t += self.query_embedding_linear(self.query_embedding_layer_norm(z))[:, None]
+        return t
+
+
+class RowEmbedder(nn.Module):
+    """Two layers from a template's torsions to an MSA row. The variants name them differently."""
+
+    def __init__(self, c_in: int, c_m: int, names: tuple[str, str]) -> None:
+        super().__init__()
+        self.add_module(names[0], Linear(c_in, c_m, init="relu"))
+        self.add_module(names[1], Linear(c_m, c_m, init="relu"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = self.children()
+        return second(first(x).relu())
+
+
+class TemplateEmbedder(PolicyModule):
+    def __init__(self, config: ConfigDict, c_m: int, c_z: int, is_multimer: bool) -> None:
+        super().__init__()
+        self.config, self.is_multimer = config, is_multimer
+        bins, c_t = config.distogram.no_bins, config.template_pair_stack.c_t
+        self.template_pair_stack = TemplatePairStack(**config.template_pair_stack)
+        self.template_pair_embedder: nn.Module
+        if is_multimer:
+            self.template_pair_embedder = MultimerPairEmbedder(bins, c_z, c_t)
+            self.linear_t = Linear(c_t, c_z, init="relu")
+            row_features, names = 34, ("template_single_embedder", "template_projector")
+        else:
+            self.template_pair_embedder = MonomerPairEmbedder(bins, c_t)
+            attention = config.template_pointwise_attention
+            self.template_pointwise_att = TemplatePointwiseAttention(
+                c_t, c_z, attention.c_hidden, attention.no_heads
+            )
+            row_features, names = 57, ("linear_1", "linear_2")
+        if config.embed_angles:
+            self.template_single_embedder = RowEmbedder(row_features, c_m, names)
+
+    def _per_template(
+        self, embed: Callable[[TemplateAtoms], Tensor], atoms: TemplateAtoms, z: Pair
+    ) -> TemplatePairs:
+        """All templates at once, or one by one where a long prediction would spend its memory."""
+        size = atoms.aatype.shape[1] * z.numel() * z.element_size()
+        if torch.is_grad_enabled() or size <= tiling_for(self.policy, z.device).size:
+            return embed(atoms)
+        slots = zip(*(tensor.split(1, 1) for tensor in atoms), strict=True)
+        return torch.cat([embed(TemplateAtoms(*slot)) for slot in slots], 1)
+
+    def forward(
+        self, batch: Mapping[str, Tensor], z: Pair, pair_mask: PairMask
+    ) -> tuple[Pair, tuple[Tensor, Tensor] | None]:
+        """Return the update of `z`, and the templates' MSA rows with their mask."""
+        atoms = TemplateAtoms.from_batch(batch)
+        context = (z, same_id(batch["asym_id"])) if self.is_multimer else ()
+
+        def embed(some: TemplateAtoms) -> Tensor:
+            geometry = features.pair_geometry(some, self.config)
+            t = self.template_pair_embedder(geometry, some.aatype, *context)
+            del geometry
+            return self.template_pair_stack(t, pair_mask)
+
+        t = self._per_template(embed, atoms, z)
+        if self.is_multimer:
+            # The released weights count the blank slots too.
+            update = self.linear_t(t.mean(1).relu())
+        else:
+            update = self.template_pointwise_att(t, z, batch["template_mask"])
+        if not self.config.embed_angles:
+            return update, None
+        if self.is_multimer:
+            rows, mask = features.multimer_row_features(atoms)
+        else:
+            rows, mask = features.monomer_row_features(atoms, batch)
+        return update, (self.template_single_embedder(rows), mask)

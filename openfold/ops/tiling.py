@@ -1,0 +1,89 @@
+"""Cutting work into tiles whose size suits the hardware."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils.checkpoint import checkpoint
+
+from openfold.ops.policy import ExecutionPolicy
+
+# On a CPU a tile should stay in the cache from one operation to the next, and under the size at
+# which the allocator maps fresh pages. On a GPU it should dwarf the cost of launching a kernel.
+CPU_TILE_BYTES_PER_THREAD = 4 << 20
+CPU_MAX_TILE_BYTES = 24 << 20
+GPU_TILE_BYTES = 256 << 20
+
+Tile = tuple[slice, slice]  # samples, rows
+
+
+@torch.compiler.assume_constant_result
+def _threads() -> int:
+    return torch.get_num_threads()
+
+
+def tile_bytes(device: torch.device) -> int:
+    """The size to aim for in a tile's widest intermediate."""
+    if device.type == "cpu":
+        return min(CPU_TILE_BYTES_PER_THREAD * _threads(), CPU_MAX_TILE_BYTES)
+    return GPU_TILE_BYTES
+
+
+def even_slices(total: int, most: int) -> list[slice]:
+    """Cut `total` items into as few runs of at most `most` as possible, of about equal length."""
+    count = max(1, int(-(-total // most)))
+    return [slice(index * total // count, (index + 1) * total // count) for index in range(count)]
+
+
+class Tiling(NamedTuple):
+    """A number of rows if the user gave one, and otherwise a size in bytes."""
+
+    fixed_rows: int | None
+    size: int
+    first_only: bool = False
+
+    def rows(self, row_bytes: int) -> int:
+        return self.fixed_rows or max(1, self.size // max(1, row_bytes))
+
+    def runs(self, x: Tensor, total: int, most: int) -> list[slice]:
+        runs = even_slices(total, most)
+        return runs[:2] if self.first_only and isinstance(x, FakeTensor) else runs
+
+    def tiles(self, x: Tensor, width: int) -> list[Tile]:
+        """Tile [batch, rows, length, channel] work that needs `width` values for each position.
+
+        A tile is several whole samples or some rows of one, so its memory is in one piece.
+        """
+        batch, rows, length = x.shape[:3]
+        most = self.rows(length * width * x.element_size())
+        if most >= rows:
+            return [(run, slice(None)) for run in self.runs(x, batch, most // max(1, rows))]
+        runs = self.runs(x, rows, most)
+        return [(slice(sample, sample + 1), run) for sample in range(batch) for run in runs]
+
+
+def tiling_for(policy: ExecutionPolicy, device: torch.device) -> Tiling:
+    return Tiling(
+        policy.chunk_size, policy.tile_bytes or tile_bytes(device), policy.first_tiles_only
+    )
+
+
+def map_rows(
+    function: Callable[..., Tensor], policy: ExecutionPolicy, row_bytes: int, *inputs: Tensor
+) -> Tensor:
+    """Apply `function` to runs of axis 1 of the inputs, recomputing each run in backward.
+
+    This is for light layers. The heavy ones have their own backward in `ops.tiled`.
+    """
+    most = tiling_for(policy, inputs[0].device).rows(row_bytes)
+    if policy.backend == "reference" or most >= inputs[0].shape[1]:
+        return function(*inputs)
+    runs = zip(*(tensor.split(most, 1) for tensor in inputs), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.cat([function(*run) for run in runs], 1)
+    return torch.cat(
+        [checkpoint(function, *run, use_reentrant=False, preserve_rng_state=False) for run in runs],
+        1,
+    )
