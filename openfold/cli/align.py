@@ -1,6 +1,7 @@
 """`openfold align`: turn FASTA or structure files into alignment folders."""
 
 import argparse
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from openfold.cli.options import positive_int
 from openfold.cli.search_options import add_search_arguments, search_options_from
 from openfold.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,19 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openfold.data.search.inputs import read_chains
+    from openfold.cli.align_inputs import read_chains
     from openfold.data.search.pipeline import align_chains
     from openfold.data.search.steps import plan_steps
 
     options = search_options_from(args)
     index, count = choose_shard(args.shard_index, args.num_shards, os.environ)
     plan_steps(options)  # A wrong database path should not wait for a large folder to be read.
-    chains, unreadable = read_chains(args.input)
+    chains, failures = read_chains(args.input)
+    for failure in failures:
+        logger.warning("%s", failure)
     names = align_chains(chains, args.output_dir, options, index, count)
     shard = f" (shard {index} of {count})" if count > 1 else ""
     print(f"The alignments of {len(names)} chain(s) are in {args.output_dir}{shard}.")
-    if unreadable:
-        raise InputError(f"{unreadable} input file(s) could not be read; see the warnings above.")
+    if failures:
+        raise InputError(f"{len(failures)} input(s) were left out; see the warnings above.")
     return 0
 
 
