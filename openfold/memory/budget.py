@@ -1,0 +1,141 @@
+"""The fastest execution policy that fits a memory budget."""
+
+import logging
+import math
+from typing import NoReturn
+
+import torch
+from ml_collections import ConfigDict
+
+from openfold.errors import InputError
+from openfold.memory.capacity import device_budget, format_bytes, host_memory
+from openfold.memory.layout import Layout
+from openfold.memory.plan import Planner
+from openfold.memory.synthetic import Shape
+from openfold.ops.checkpointing import checkpointed_blocks
+from openfold.ops.policy import ExecutionPolicy
+
+logger = logging.getLogger(__name__)
+
+# Without a crop, the size of a step depends on the chain. The plan then takes one of this length.
+UNCROPPED_RESIDUES = 384
+
+
+def training_shape(planner: Planner) -> Shape:
+    return planner.shape(planner.config.data.train.crop_size or UNCROPPED_RESIDUES)
+
+
+def fit_training(
+    config: ConfigDict,
+    budget: int | None,
+    device: torch.device,
+    layout: Layout | None = None,
+    keep_checkpointing: bool = False,
+) -> ExecutionPolicy:
+    """Recompute no more than the budget requires, which by default is the device's memory.
+
+    Checkpointing that the user set up is kept: say so with `keep_checkpointing`, unless it already
+    differs from what `model_config(train=True)` gives.
+    """
+    planner = Planner(config, device.type, layout)
+    budget = budget or device_budget(device, planner.layout.local_ranks)
+    policy = fastest_policy(planner, budget, keep_checkpointing)
+    if policy is None:
+        _refuse(planner, _choices(planner, keep_checkpointing)[-1], budget)
+    blocks = config.model.evoformer_stack.no_blocks
+    logger.info("For %s of memory: %s.", format_bytes(budget), describe(policy, blocks))
+    return policy
+
+
+def describe(policy: ExecutionPolicy, blocks: int) -> str:
+    count = checkpointed_blocks(policy, blocks)
+    parts = [f"{count} of {blocks} Evoformer blocks checkpointed" if count else "no checkpointing"]
+    if policy.tile_bytes:
+        parts.append(f"tiles of {policy.tile_bytes >> 20} MiB")
+    if count and policy.offload_activations:
+        parts.append("their inputs offloaded to the host")
+    return ", ".join(parts)
+
+
+def _choices(planner: Planner, keep_checkpointing: bool) -> list[ExecutionPolicy]:
+    given, data = planner.policy, planner.config.data.train
+    is_default = (given.blocks_per_ckpt, given.checkpointed_share) == (1, 1)
+    uncropped = not (data.crop and data.crop_size)  # no bound on a step, so stay lean
+    if keep_checkpointing or not is_default or given.offload_activations or uncropped:
+        return planner.tile_sizes(given)
+    return [policy for name, policy in planner.levels().items() if name != "half"]
+
+
+def fastest_policy(
+    planner: Planner, budget: int, keep_checkpointing: bool = False
+) -> ExecutionPolicy | None:
+    shape, choices = training_shape(planner), _choices(planner, keep_checkpointing)
+    policy = next((choice for choice in choices if planner.fits(choice, shape, budget)), None)
+    if policy == planner.checkpointing(1) and choices[0] == planner.checkpointing(0):
+        return _fewest_checkpoints(planner, shape, budget)
+    return policy
+
+
+def _fewest_checkpoints(planner: Planner, shape: Shape, budget: int) -> ExecutionPolicy:
+    """The peak falls about evenly with each block that is checkpointed, so start from that line."""
+    blocks = planner.config.model.evoformer_stack.no_blocks
+    most, least = (planner.footprint(planner.checkpointing(s), shape).total for s in (0, 1))
+    first = math.ceil(blocks * (most - budget) / (most - least))
+    for count in range(max(1, first), blocks):
+        if planner.fits(planner.checkpointing(count / blocks), shape, budget):
+            return planner.checkpointing(count / blocks)
+    return planner.checkpointing(1)
+
+
+def _refuse(planner: Planner, leanest: ExecutionPolicy, budget: int) -> NoReturn:
+    shape, state = training_shape(planner), planner.state.total
+    opening = f"Training does not fit in {format_bytes(budget)} (--memory_budget, or the device's)"
+    if state >= budget:
+        raise InputError(
+            f"{opening}, at any crop or MSA size: parameters, gradients, optimizer and EMA alone "
+            f"take {format_bytes(state)}. Shard them with --deepspeed_config_path, or train fewer "
+            "with --lora_rank or --freeze."
+        )
+    remedies = []
+    if crop := planner.largest_crop(leanest, shape, budget):
+        remedies.append(f"--set data.train.crop_size={crop}")
+    if msa := planner.largest_msa(leanest, shape, budget):
+        template_rows = planner.config.data.train.max_msa_clusters - shape.clusters
+        remedies.append(
+            f"--set data.train.max_msa_clusters={msa.clusters + template_rows} "
+            f"--set data.train.max_extra_msa={msa.extra_rows}"
+        )
+    advice = f"It would fit with {', or with '.join(remedies)}" if remedies else "No crop would fit"
+    how = describe(leanest, planner.config.model.evoformer_stack.no_blocks)
+    raise InputError(
+        f"{opening}: a batch of {shape.batch_size} at crop {shape.residues} needs "
+        f"{format_bytes(planner.footprint(leanest, shape).total)} with {how}. {advice}"
+    )
+
+
+def fit_inference(
+    config: ConfigDict,
+    length: int,
+    budget: int | None,
+    device: torch.device,
+    layout: Layout | None = None,
+) -> ExecutionPolicy:
+    """The largest tiles in which a target fits. With a `layout`, it is a training run's validation.
+
+    A target is refused if it exceeds the budget that was given, or the host's memory, where running
+    out would end the process. On a GPU it is worth a try, because that error can be caught.
+    """
+    planner = Planner(config, device.type, layout, "eval" if layout else "predict")
+    shape, choices = planner.shape(length), planner.tile_sizes(planner.policy)
+    limit = budget or device_budget(device, planner.layout.local_ranks)
+    for policy in choices:
+        if planner.fits(policy, shape, limit):
+            return policy
+    needed = planner.footprint(choices[-1], shape).total
+    if budget or (device.type == "cpu" and needed > host_memory()):
+        raise InputError(
+            f"{length:,} residues need {format_bytes(needed)} even in small tiles, and the memory "
+            f"budget is {format_bytes(limit)}. Try --precision bf16, or fewer MSA rows "
+            f"(data.{planner.mode}.max_msa_clusters and max_extra_msa)."
+        )
+    return choices[-1]

@@ -1,0 +1,43 @@
+"""How a training step is spread over ranks, and what each rank holds beside activations."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    world_size: int = 1
+    local_ranks: int = 1  # on one node
+    accumulation: int = 1
+    zero_stage: int = 0
+    offload_optimizer: bool = False
+    bucket_elements: int | None = None  # in ZeRO's reduce buckets together; None is one whole model
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The parts of one rank's peak, in bytes."""
+
+    parameters: int
+    gradients: int = 0
+    optimizer: int = 0
+    ema: int = 0
+    buckets: int = 0
+    activations: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+def training_state(layout: Layout, parameters: int, trained: int, device_type: str) -> Footprint:
+    """Everything but the activations, from the bytes of all parameters and of the trained ones."""
+    if not layout.zero_stage:
+        # DDP's gradients are views of its buckets, except while they accumulate.
+        buckets = trained if layout.world_size > 1 and layout.accumulation > 1 else 0
+        return Footprint(parameters, trained, 2 * trained, trained, buckets)
+    offloaded = layout.offload_optimizer and device_type != "cpu"
+    shard = 0 if offloaded else -(-trained // layout.world_size)
+    buckets = 4 * layout.bucket_elements if layout.bucket_elements else trained
+    gradients = shard + (trained if layout.zero_stage == 1 else 0)
+    # Beside Adam's two moments, ZeRO keeps a master copy of its shard, even in fp32.
+    return Footprint(parameters, gradients, 3 * shard, trained, min(buckets, 2 * trained))

@@ -1,0 +1,152 @@
+"""The peak memory of one rank, for each way of running a step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from ml_collections import ConfigDict
+
+from openfold.memory.bound import activation_bound
+from openfold.memory.layout import Footprint, Layout, training_state
+from openfold.memory.synthetic import Shape
+from openfold.memory.trace import Trace, parameter_bytes, policy_on, trace
+from openfold.ops.policy import LEAN_TILE_BYTES, ExecutionPolicy
+
+SMALL_TILE_BYTES = 4 * LEAN_TILE_BYTES
+SIZE_STEP = 8  # sizes that fit are reported in multiples of this
+
+
+class Planner:
+    """Plans `config.data[mode]` on a kind of device. The mode is "train", "eval" or "predict"."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        device_type: str,
+        layout: Layout | None = None,
+        mode: str = "train",
+    ) -> None:
+        self.config, self.device_type, self.mode = config, device_type, mode
+        self.layout = layout or Layout()
+        self.policy = ExecutionPolicy.from_config(config.globals)
+        self._traces: dict[tuple[ExecutionPolicy, Shape], Trace] = {}
+
+    @cached_property
+    def state(self) -> Footprint:
+        """What is on the device whatever the batch."""
+        parameters, trained = parameter_bytes(self.config, train=self.mode != "predict")
+        if self.mode == "predict":
+            return Footprint(parameters)
+        return training_state(self.layout, parameters, trained, self.device_type)
+
+    def shape(self, residues: int) -> Shape:
+        loaders = self.config.data.data_module.data_loaders
+        batch_size = 1 if self.mode == "predict" else loaders.batch_size
+        return Shape.largest(self.config, self.mode, residues, batch_size)
+
+    def trace(self, policy: ExecutionPolicy, shape: Shape) -> Trace:
+        if (policy, shape) not in self._traces:
+            found = trace(self.config, policy, shape, self.device_type, train=self.mode == "train")
+            self._traces[policy, shape] = found
+        return self._traces[policy, shape]
+
+    def footprint(self, policy: ExecutionPolicy, shape: Shape) -> Footprint:
+        found, layout = self.trace(policy, shape), self.layout
+        activations = found.activations
+        alone = layout.world_size == layout.accumulation == 1 and not layout.zero_stage
+        if self.mode == "train" and alone:
+            # Gradients then arrive only as activations are freed, and reuse their memory.
+            activations = max(0, found.with_gradients - self.state.gradients)
+        elif self.mode == "train" and layout.zero_stage:
+            # ZeRO's update flattens its shard of the gradients into a copy.
+            activations = max(activations, self.state.optimizer // 3)
+        return replace(self.state, activations=activations)
+
+    def plainly_fits(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> bool:
+        """Whether the upper bound fits, which takes no time to find out."""
+        explicit = policy_on(self.device_type, policy)
+        bound = activation_bound(self.config, explicit, shape, self.mode == "train")
+        return 2 * self.state.total + bound <= budget
+
+    def fits(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> bool:
+        if self.state.total > budget:
+            return False
+        quick = self.plainly_fits(policy, shape, budget)
+        return quick or self.footprint(policy, shape).total <= budget
+
+    def checkpointing(self, share: float) -> ExecutionPolicy:
+        """The policy that recomputes this share of each stack's blocks."""
+        return replace(
+            self.policy,
+            blocks_per_ckpt=1 if share else None,
+            checkpointed_share=share or 1.0,
+            offload_activations=False,
+        )
+
+    def tile_sizes(self, policy: ExecutionPolicy) -> list[ExecutionPolicy]:
+        """`policy`, then the same with ever smaller tiles, unless the user chose the tiles."""
+        usual = policy_on(self.device_type, policy).tile_bytes or 0
+        sizes = [] if policy.chunk_size else [SMALL_TILE_BYTES, LEAN_TILE_BYTES]
+        return [policy, *(replace(policy, tile_bytes=size) for size in sizes if size < usual)]
+
+    def levels(self) -> dict[str, ExecutionPolicy]:
+        """The levels of checkpointing, from the fastest to the leanest."""
+        every_block, *smaller = self.tile_sizes(self.checkpointing(1))
+        levels = {
+            "none": self.checkpointing(0),
+            "half": self.checkpointing(0.5),
+            "all": every_block,
+        }
+        if self.device_type != "cpu":  # a CPU has nowhere to offload to, and small tiles already
+            leanest = smaller[0] if smaller else every_block
+            if smaller:
+                levels["all, small tiles"] = leanest
+            levels["offload"] = replace(leanest, offload_activations=True)
+        return levels
+
+    def largest_crop(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> int | None:
+        return self._largest(policy, lambda n: replace(shape, residues=n), shape.residues, budget)
+
+    def largest_msa(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> Shape | None:
+        """The most clusters that fit, with the extra rows cut in proportion."""
+
+        def resized(clusters: int) -> Shape:
+            extra_rows = max(1, shape.extra_rows * clusters // shape.clusters)
+            return replace(shape, clusters=clusters, extra_rows=extra_rows)
+
+        clusters = self._largest(policy, resized, shape.clusters, budget)
+        return resized(clusters) if clusters else None
+
+    def _largest(
+        self, policy: ExecutionPolicy, resized: Callable[[int], Shape], start: int, budget: int
+    ) -> int | None:
+        fixed = self.state.total
+        return largest_size(
+            lambda size: self.footprint(policy, resized(size)).total - fixed, start, budget - fixed
+        )
+
+
+def largest_size(need: Callable[[int], int], start: int, room: int) -> int | None:
+    """The largest multiple of `SIZE_STEP` whose `need` is within `room`.
+
+    A trace takes seconds, so each guess follows a power law through the last two, and the search
+    ends in three or four. The answer was traced, and so was the size above it.
+    """
+    if room <= 0:
+        return None
+    fitting, too_large = 0, math.inf
+    size, exponent = start, 1.7
+    needed = max(1, need(size))
+    while True:
+        if needed <= room:
+            fitting = size // SIZE_STEP * SIZE_STEP
+        else:
+            too_large = -(-size // SIZE_STEP) * SIZE_STEP
+        if too_large - fitting <= SIZE_STEP:
+            return fitting or None
+        guess = size * min((room / needed) ** (1 / exponent), 16) // SIZE_STEP * SIZE_STEP
+        last_size, last_needed = size, needed
+        size = int(min(max(guess, fitting + SIZE_STEP), too_large - SIZE_STEP))
+        needed = max(1, need(size))
+        exponent = max(0.1, math.log(needed / last_needed) / math.log(size / last_size))
