@@ -155,8 +155,13 @@ def from_pdb_string(pdb_str: str, chain_id: str | None = None) -> Protein:
 
 
 def _only_model(pdb_str: str) -> gemmi.Model:
+    # The columns are counted in bytes, so each character has to be one.
+    lines = pdb_str.lstrip("\ufeff").replace("\xa0", " ").encode("ascii", "replace").splitlines()
+    for number, line in enumerate(lines, start=1):
+        if b"\0" in line or b"\x1b" in line:
+            raise InputError(f"Line {number} of the PDB text holds a control character.")
     try:
-        structure = gemmi.read_pdb_string("\n".join(pdb_str.lstrip("\ufeff").splitlines()))
+        structure = gemmi.read_pdb_string(b"\n".join(lines).decode())
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The PDB text cannot be read: {error}") from error
     if len(structure) != 1:

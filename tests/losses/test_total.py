@@ -8,6 +8,7 @@ from openfold.features import pad_and_stack
 from openfold.losses import tiles
 from openfold.losses.total import AlphaFoldLoss
 from openfold.metrics.summary import structure_metrics
+from openfold.utils.tensor_utils import tensor_tree_map
 from tests.losses import cases
 from tests.losses.watch import Watch, saved_bytes
 
@@ -205,7 +206,7 @@ def test_no_tensor_spans_all_pairs_of_atoms(monkeypatch):
     sample, parameters = cases.random_sample(length), cases.random_parameters(length)
     # The pair heads' own logits are as large as what this test looks for.
     del parameters["distogram_logits"], parameters["tm_logits"]
-    out = cases.outputs({k: v.requires_grad_() for k, v in parameters.items()}, sample)
+    out = tensor_tree_map(lambda x: x.clone().requires_grad_(), cases.outputs(parameters, sample))
     loss = make_loss(**{"distogram.weight": 0.0, "tm.weight": 0.0})
     with Watch() as watch:
         total, kept = saved_bytes(lambda: loss(out, sample))

@@ -75,7 +75,13 @@ def test_what_does_not_fit_the_columns_is_refused(protein, field, value, named):
 
 
 @pytest.mark.parametrize(
-    "text", [PDB, "\ufeff" + PDB, *(PDB.replace("\n", e) for e in ("\r\n", "\r"))]
+    "text",
+    [
+        PDB,
+        "\ufeff" + PDB,
+        PDB.replace(" ", "\xa0"),
+        *(PDB.replace("\n", e) for e in ("\r\n", "\r")),
+    ],
 )
 def test_reads_alternative_locations_modified_residues_and_blank_chains(text):
     protein = from_pdb_string(text)
@@ -94,6 +100,7 @@ def test_reads_alternative_locations_modified_residues_and_blank_chains(text):
         (PDB, "Z", "in chain 'Z'"),
         (PDB.replace("B   7 ", "B   7A"), None, "insertion code"),
         (f"MODEL        1\n{PDB}ENDMDL\nMODEL        2\n{PDB}ENDMDL\n", None, "one model"),
+        (PDB.replace("AGLY", "\0GLY"), None, "Line 2 .* control character"),
         (PDB[:40], None, "cannot be read"),
     ],
 )
