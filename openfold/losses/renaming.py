@@ -40,14 +40,14 @@ def alt_naming_is_better(
     structures = torch.stack([atom14.float(), true.float()])
     candidates, everything = take_atoms(structures, slots), structures.flatten(-3, -2)
 
-    gains = []
+    gains = exists.new_empty(slots.shape)
     for rows in row_tiles(slots.shape[-2], 4 * everything[..., 0].numel(), exists):
         both = distances(candidates[..., rows, :, :].flatten(-3, -2), everything)
         predicted, actual = both.unflatten(-2, (-1, 2))
         gain = (predicted - actual).abs_() - (predicted.flip(-2) - actual).abs_()
-        gains.append((gain.flatten(-3, -2) * unambiguous.unsqueeze(-2)).sum(-1))
-    per_atom = torch.cat(gains, dim=-1).unflatten(-1, (-1, 4))
-    return (per_atom * exists.gather(-1, slots)).sum(-1) > 0
+        per_atom = (gain.flatten(-3, -2) * unambiguous.unsqueeze(-2)).sum(-1)
+        gains[..., rows, :] = per_atom.unflatten(-1, (-1, 4))
+    return (gains * exists.gather(-1, slots)).sum(-1) > 0
 
 
 def compute_renamed_ground_truth(

@@ -11,9 +11,9 @@ from openfold.features import select_pass
 from openfold.losses.permutation import align_ground_truth
 from openfold.losses.violations import find_structural_violations, violation_loss
 from openfold.metrics.summary import structure_metrics
-from openfold.resources import EXAMPLE_DIR
 from tests.data.made_up_chains import batch_of
 from tests.losses.cases import random_frames
+from tests.support import shared_path
 
 CONFIG = model_config("tiny_multimer", train=True)
 
@@ -21,7 +21,7 @@ CONFIG = model_config("tiny_multimer", train=True)
 @pytest.fixture(scope="module")
 def chains():
     result = {}
-    for name, chain in read_structure(EXAMPLE_DIR / "mmcif/2hhb.cif").chains.items():
+    for name, chain in read_structure(shared_path("data/pdb_set/mmcif/2hhb.cif.gz")).chains.items():
         query = encode_sequence(chain.sequence)[None]
         msa, templates = Msa(query, np.zeros_like(query)), Templates.empty(len(chain.sequence))
         result[name] = ChainData(name, name, chain.sequence, msa, None, templates, chain, 1.74)

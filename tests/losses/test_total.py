@@ -176,7 +176,8 @@ def test_autocast_changes_nothing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("multimer", [False, True])
-def test_runs_on_fake_tensors_and_on_real_ones_afterwards(multimer):
+def test_runs_on_fake_tensors_and_on_real_ones_afterwards(multimer, monkeypatch):
+    monkeypatch.setattr(tiles, "CPU_PAIRS", 1000)
     sample = cases.random_complex([1, 1], 4)[0] if multimer else cases.random_sample(8)
     parameters = cases.random_parameters(8, classes=23 - multimer)
     # A tolerance of its own, so that some tables are first used on fake tensors.
