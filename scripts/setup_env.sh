@@ -11,8 +11,8 @@ unset PYTHONHOME PYTHONPATH
 fail() { echo "error: $*" >&2; exit 1; }
 
 case "${1:-}" in
-    "") requirements=requirements.txt ;;
-    dev) requirements=requirements-dev.txt ;;
+    "") requirements="requirements.txt" ;;
+    dev) requirements="requirements-dev.txt" ;;
     *) fail "usage: bash scripts/setup_env.sh [dev]" ;;
 esac
 

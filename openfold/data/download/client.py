@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
@@ -51,6 +52,7 @@ class Client:
         self.retries = retries
         self.stopped = threading.Event()
         self._local = threading.local()
+        self._unreachable: set[str] = set()
 
     def request(self, method: str, url: str, **options: Any) -> requests.Response:
         """One attempt. The body is left unread."""
@@ -63,6 +65,7 @@ class Client:
         response = self._local.session.request(
             method, url, stream=True, timeout=_TIMEOUT_SECONDS, **options
         )
+        self._unreachable.discard(urlsplit(url).netloc)
         status = response.status_code
         if status < 400 or status == 416:  # A refused range is the caller's to handle.
             return response
@@ -76,15 +79,21 @@ class Client:
     def retrying(
         self, url: str, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0
     ) -> T:
-        """Repeat `attempt` with growing waits. One that gets further than before costs no retry."""
-        failures, furthest = 0, progress()
+        """Repeat `attempt` with growing waits. One that gets further than before costs no retry.
+
+        A host that could not be reached gets single tries until it answers again, so that a
+        blocked mirror does not cost minutes for every file.
+        """
+        failures, furthest, host = 0, progress(), urlsplit(url).netloc
         while not self.stopped.is_set():
             try:
                 return attempt()
             except _TRANSIENT as error:
                 failures = 0 if progress() > furthest else failures + 1
                 furthest = max(furthest, progress())
-                if failures > self.retries:
+                if failures > self.retries or host in self._unreachable:
+                    if isinstance(error, requests.ConnectionError):
+                        self._unreachable.add(host)
                     raise InputError(f"{url}: gave up after {failures} tries: {error}") from error
                 wait = FIRST_WAIT_SECONDS * 2 ** min(failures, 16) * random.uniform(0.25, 0.5)
                 wait = min(max(wait, getattr(error, "wait", 0.0)), _LONGEST_WAIT_SECONDS)

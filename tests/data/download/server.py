@@ -11,7 +11,7 @@ PAGE_SIZE = 4
 
 
 class Server:
-    """`faults[path]` lists what the next GETs of a path meet: a status, "cut" or "corrupt".
+    """`faults[path]` lists what the next GETs of a path meet: a status, "drop", "cut", "corrupt".
 
     `routes[path]` is a function from a request's form to its reply.
     """
@@ -69,6 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
         path, query = unquote(target.path).removeprefix("/moved"), parse_qs(target.query)
         server.requests.append((self.command, path))
         fault = server.faults[path].pop(0) if self.command != "HEAD" and server.faults[path] else ""
+        if fault == "drop":
+            return None
         if isinstance(fault, int):
             return self._reply(fault, b"no")
         if path in server.routes:

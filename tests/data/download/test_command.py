@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gemmi
 import pytest
 
 from openfold.cli.main import main
 from openfold.data.download import archives, plan
+from openfold.resources import EXAMPLE_DIR
 from tests.data.download.public_data import BUCKET, CAMEO_LIST, tar, training_files
 from tests.support import MICRO_OVERRIDES, REPOSITORY
 
@@ -187,9 +189,7 @@ def test_weights_and_databases_are_unpacked_where_the_printed_flags_point(server
 
 
 def add_distillation_set(server):
-    import gemmi
-
-    structure = gemmi.read_structure(str(REPOSITORY / "openfold/resources/example/mmcif/2hhb.cif"))
+    structure = gemmi.read_structure(str(EXAMPLE_DIR / "mmcif/2hhb.cif"))
     structure[0].remove_chain("B")
     for site in structure[0].all():
         site.atom.b_iso = 90.0

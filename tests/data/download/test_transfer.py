@@ -85,6 +85,16 @@ def test_a_file_of_another_size_than_listed_is_refused(file):
         fetch(Client(), RemoteFile(file.urls, file.path, size=5))
 
 
+def test_a_host_that_does_not_answer_is_not_waited_for_again(server, file):
+    client = Client(retries=2)
+    server.faults["/a"] = ["drop"] * 4 + [503]
+    for tries in (3, 1):
+        with pytest.raises(InputError, match=f"gave up after {tries} tries"):
+            fetch(client, file)
+    fetch(client, file)
+    assert file.path.read_bytes() == CONTENT
+
+
 def test_the_next_mirror_is_tried(server, file):
     server.faults["/down"] = [503] * 9
     urls = (f"{server.url}/absent", f"{server.url}/down")

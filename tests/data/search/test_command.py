@@ -3,11 +3,12 @@ import shutil
 import sys
 
 import pytest
-from openfold.data.search.inputs import read_chains
 
 from openfold.cli.align import choose_shard
+from openfold.cli.align_inputs import read_chains
 from openfold.cli.main import main
 from openfold.data.search import hmmer
+from openfold.data.search.pipeline import SearchOptions, align_chains
 from openfold.data.store import load_target
 from openfold.errors import InputError
 from openfold.resources import EXAMPLE_DIR
@@ -55,12 +56,12 @@ def test_each_sequence_is_searched_once_and_a_rerun_only_adds(
     align([("a", alpha), ("twin", alpha)])
     assert searched == [alpha]
     assert (out / "twin/uniref90_hits.a3m").samefile(out / "a/uniref90_hits.a3m")
-    align([("a", alpha), ("_earlier", alpha), ("b", beta)])
+    align([("a", alpha), ("0", alpha), ("b", beta)])
     assert searched == [alpha, beta]
     align([("b", beta)], "--bfd_database_path", database)
     assert searched == [alpha, beta, beta]
     assert files(out) == [
-        "_earlier/uniref90_hits.a3m",
+        "0/uniref90_hits.a3m",
         "a/uniref90_hits.a3m",
         "b/small_bfd_hits.a3m",
         "b/uniref90_hits.a3m",
@@ -98,19 +99,22 @@ def test_shards_come_from_flags_or_from_an_evenly_spaced_array():
             choose_shard(*arguments)
 
 
-def test_chains_are_named_as_training_looks_for_them(tmp_path):
+def test_chains_are_named_as_training_and_prediction_look_for_them(tmp_path):
     shutil.copy(EXAMPLE_DIR / "mmcif/2hhb.cif", tmp_path / "2HHB.CIF")
     shutil.copy(EXAMPLE_DIR / "val_mmcif/2gtl.cif", tmp_path / "2gtl_D.cif")
-    (tmp_path / "more").mkdir()
-    (tmp_path / "more/x.fa").write_text(">sp|P69905|HBA_HUMAN alpha\nmkv\n>pair x\nGS:WW\n")
+    (tmp_path / "x.fa").write_text(">sp|P69905|HBA_HUMAN alpha\nmkv\n>pair x\nGS:WW\n")
     (tmp_path / "notes.txt").write_text("not an input")
-    chains, unreadable = read_chains(tmp_path)
+    chains, failures = read_chains(tmp_path)
     lengths = {name: len(sequence) for name, sequence in chains}
     assert lengths == {
-        "2hhb_A": 141, "2hhb_B": 146, "2gtl_D": 140, "sp_P69905_HBA_HUMAN": 3,
-        "pair_A": 2, "pair_B": 2,
-    }  # fmt: skip
-    assert unreadable == 0
+        "2hhb_A": 141,
+        "2hhb_B": 146,
+        "2gtl_D": 140,
+        "sp_P69905_HBA_HUMAN": 3,
+        "pair_A": 2,
+        "pair_B": 2,
+    }
+    assert not failures
 
 
 def test_a_bad_file_is_reported_and_the_others_are_aligned(align, out, tmp_path):
@@ -132,13 +136,20 @@ def test_a_bad_file_is_reported_and_the_others_are_aligned(align, out, tmp_path)
             "give the program's path with --mmseqs_binary_path",
         ),
         ([("a", "MKV"), ("a", "GSS")], None, "Two different sequences are named a"),
-        ([("../a", "MKV")], None, "must start with a name"),
+        ([("a", "MK?")], None, "input.fasta, line 2"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(align, out, chains, search, cause):
     options = {} if search is None else {"search": search}
     assert cause in align(chains, status=1, **options)
     assert not out.exists()
+
+
+def test_a_name_cannot_leave_the_output_folder(align, out, database):
+    align([("../../a", "MKV")])
+    assert files(out) == ["a/uniref90_hits.a3m"]
+    with pytest.raises(InputError, match="cannot name a folder"):
+        align_chains([("../b", "MKV")], out, SearchOptions(uniref90_database_path=database))
 
 
 def test_the_script_writes_alignments_that_pair_a_complex(out, database, haemoglobin, monkeypatch):

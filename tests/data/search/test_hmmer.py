@@ -76,7 +76,8 @@ def test_records_that_hmmsearch_cannot_take_are_left_out(tmp_path, haemoglobin, 
     (_, alpha), (_, beta) = haemoglobin
     seqres = tmp_path / "pdb_seqres.txt"
     seqres.write_text(
-        f">2hhb_B mol:protein length:146  β\n{beta}\n{record}>2hhb_A mol:protein length:141\n{alpha}\n"
+        f">2hhb_B mol:protein length:146  β\n{beta}\n{record}"
+        f">2hhb_A mol:protein length:141\n{alpha}\n"
     )
     align_chains([("a", alpha)], tmp_path, SearchOptions(pdb_seqres_database_path=seqres, cpus=1))
     hits = read_hmmsearch(tmp_path / "a/hmm_output.sto")
