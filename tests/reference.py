@@ -19,7 +19,7 @@ def reference_arrays(case):
 
 
 def reference_batch(case):
-    """The `in/` features of "monomer" or "multimer" as a batch of one, with labels if it has any."""
+    """The `in/` features of "monomer" or "multimer" as a batch of one, with any labels."""
     arrays = reference_arrays(case)
     inputs = {k.removeprefix("in/"): v for k, v in arrays.items() if k.startswith("in/")}
     if case == "monomer":

@@ -4,21 +4,21 @@ import math
 from dataclasses import replace
 
 import torch
-from scipy.special import ndtr
 from torch import Tensor, nn
 
 from openfold.ops.arguments import Affine, Residual
+from openfold.ops.layer_norm import layer_norm
 from openfold.ops.policy import ExecutionPolicy, PolicyModule
-from openfold.ops.precision import LAYER_NORM_EPS, layer_norm
+from openfold.ops.precision import LAYER_NORM_EPS
 
-# The standard deviation of a unit normal that is cut off at ±2.
-_TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / (2 * ndtr(2) - 1))
+# The mass and the standard deviation of a unit normal that is cut off at ±2.
+_TRUNCATED_MASS = math.erf(math.sqrt(2))
+_TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _TRUNCATED_MASS)
 
 
 def _truncated_normal_(weight: Tensor, variance: float) -> None:
     std = math.sqrt(variance / max(1, weight.shape[1])) / _TRUNCATED_STD
-    edge = 2 * ndtr(2) - 1
-    weight.uniform_(-edge, edge).erfinv_().mul_(std * math.sqrt(2))
+    weight.uniform_(-_TRUNCATED_MASS, _TRUNCATED_MASS).erfinv_().mul_(std * math.sqrt(2))
 
 
 _INITIALISERS = {

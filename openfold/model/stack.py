@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from openfold.model.primitives import one_batch_axis
 from openfold.ops.backends import remember_backend
 from openfold.ops.checkpointing import State, run_blocks
+from openfold.ops.matmul import is_concrete
 from openfold.ops.policy import PolicyModule, set_policy
 from openfold.ops.precision import compute_dtype, compute_precision, to_compute
 from openfold.ops.selfcheck import resolve_backend
@@ -49,7 +50,7 @@ class Stack(PolicyModule):
         return tuple(result.view(x.shape) for result, x in zip(results, state, strict=True))
 
     def _check_backend(self, x: Tensor) -> None:
-        if type(x) is Tensor and not torch.compiler.is_compiling():
+        if is_concrete(x):
             dtype = compute_dtype(x)
             backend = resolve_backend(self.policy.backend, x.device, dtype)
             if self.policy.backend == "auto":

@@ -4,10 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from openfold.ops.arguments import Affine
 from openfold.ops.policy import ExecutionPolicy
 
 LAYER_NORM_EPS = 1e-5
@@ -36,16 +34,6 @@ def to_compute(x: Tensor, copy: bool = False) -> Tensor:
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def layer_norm(x: Tensor, norm: Affine, eps: float = LAYER_NORM_EPS) -> Tensor:
-    """LayerNorm that keeps the dtype of `x`, which CUDA's autocast does not.
-
-    torch's kernels hold the mean and variance in fp32 whatever the dtype.
-    """
-    bias = None if norm.bias is None else norm.bias.to(x.dtype)
-    with without_autocast(x.device):
-        return F.layer_norm(x, x.shape[-1:], norm.weight.to(x.dtype), bias, eps)
 
 
 def mask_to_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:

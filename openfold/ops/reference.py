@@ -6,7 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from openfold.ops.arguments import Affine, AttentionWeights, TransitionWeights, TriangleWeights
-from openfold.ops.precision import edge_scale, layer_norm, mask_to_bias, product_norm_eps
+from openfold.ops.layer_norm import layer_norm
+from openfold.ops.precision import edge_scale, mask_to_bias, product_norm_eps
 
 Rows = Float[Tensor, "batch rows length channel"]
 Pair = Float[Tensor, "batch res res c_z"]

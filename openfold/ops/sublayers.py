@@ -7,7 +7,6 @@ activations, and without one the bare update.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from openfold.ops import reference
@@ -20,6 +19,7 @@ from openfold.ops.arguments import (
 )
 from openfold.ops.autotune import tuned
 from openfold.ops.backends import active_backend
+from openfold.ops.matmul import is_concrete
 from openfold.ops.policy import ExecutionPolicy
 from openfold.ops.precision import at_least_fp32, edge_scale, to_compute, without_autocast
 from openfold.ops.tiled.attention import AttentionKernel
@@ -42,13 +42,9 @@ def _add(x: Tensor, update: Tensor, residual: Residual | None) -> Tensor:
     return x + (update if residual.keep is None else update * residual.keep)
 
 
-def _is_real(x: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and type(x) is Tensor
-
-
 def _unless_full(mask: Tensor | None) -> Tensor | None:
     """Drop a mask that masks nothing, where looking at it does not wait for a device."""
-    if mask is not None and mask.device.type == "cpu" and _is_real(mask) and mask.all():
+    if mask is not None and mask.device.type == "cpu" and is_concrete(mask) and mask.all():
         return None
     return mask
 
@@ -64,7 +60,7 @@ def _run(
     overwrite = residual is not None and residual.overwrite
     tiling = tiling_for(policy, inputs[0].device)
     kernel = kind(tiling, residual is not None, overwrite, *options)
-    if policy.autotune and _is_real(inputs[0]):
+    if policy.autotune and is_concrete(inputs[0]):
         kernel = tuned(kernel, inputs, weights)
     return run_kernel(kernel, inputs, weights)
 

@@ -19,15 +19,10 @@ GPU_TILE_BYTES = 256 << 20
 Tile = tuple[slice, slice]  # samples, rows
 
 
-@torch.compiler.assume_constant_result
-def _threads() -> int:
-    return torch.get_num_threads()
-
-
 def tile_bytes(device: torch.device) -> int:
     """The size to aim for in a tile's widest intermediate."""
     if device.type == "cpu":
-        return min(CPU_TILE_BYTES_PER_THREAD * _threads(), CPU_MAX_TILE_BYTES)
+        return min(CPU_TILE_BYTES_PER_THREAD * torch.get_num_threads(), CPU_MAX_TILE_BYTES)
     return GPU_TILE_BYTES
 
 

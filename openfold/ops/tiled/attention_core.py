@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from openfold.ops.matmul import is_emulated, matmul
 from openfold.ops.precision import at_least_fp32, mask_to_bias
 
 Heads = Float[Tensor, "batch rows heads length dim"]
@@ -15,6 +16,9 @@ Saved = tuple[Tensor, Tensor, Tensor, Tensor]
 
 def attend(q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None) -> Heads:
     """The result alone, through torch's fused attention."""
+    if is_emulated(q):
+        wide_bias = None if bias is None else bias.float()
+        return attend(q.float(), k.float(), v.float(), wide_bias, mask).to(q.dtype)
     offsets = None if mask is None else mask_to_bias(mask, q.dtype)[:, :, None, None, :]
     if bias is not None:
         offsets = bias if offsets is None else bias + offsets
@@ -30,13 +34,13 @@ def attention_forward(
     q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None
 ) -> tuple[Heads, Saved]:
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    logits = q @ k.mT
+    logits = matmul(q, k.mT)
     if bias is not None:
         logits += bias
     if mask is not None:
         logits += mask_to_bias(mask, q.dtype)[:, :, None, None, :]
     weights = logits.softmax(-1)
-    return weights @ v, (q, k, v, weights)
+    return matmul(weights, v), (q, k, v, weights)
 
 
 def attention_backward(
@@ -51,7 +55,7 @@ def attention_backward(
 ) -> tuple[Heads, Heads, Heads, Bias | None]:
     q, k, v, weights = saved
     d_out = d_out.contiguous()
-    d_v = weights.mT @ d_out
-    d_logits = torch._softmax_backward_data(d_out @ v.mT, weights, -1, weights.dtype)
+    d_v = matmul(weights.mT, d_out)
+    d_logits = torch._softmax_backward_data(matmul(d_out, v.mT), weights, -1, weights.dtype)
     d_bias = None if bias is None else d_logits.sum(1, keepdim=True, dtype=at_least_fp32(q.dtype))
-    return d_logits @ k, d_logits.mT @ q, d_v, d_bias
+    return matmul(d_logits, k), matmul(d_logits.mT, q), d_v, d_bias

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from openfold.ops.matmul import add_matmul_, matmul
 from openfold.ops.precision import at_least_fp32
 from openfold.ops.tiled.kernel import Gradients, Kernel
 from openfold.ops.tiled.layers import Layer, flat
@@ -19,7 +20,7 @@ def _outer(a: Tensor, b_by_channel: Tensor, tile: Tile) -> tuple[Tensor, Tensor]
     With the residues of `b` last, a plain matmul gives this layout and no transposed copy is due.
     """
     left = a[tile[0], :, tile[1]].flatten(2)
-    outer = left.mT @ b_by_channel[tile[0]]
+    outer = matmul(left.mT, b_by_channel[tile[0]])
     return left, outer.view(-1, a.shape[-1] ** 2, a.shape[2])
 
 
@@ -40,7 +41,7 @@ class OuterProductKernel(Kernel):
         out = self.new_output(pair[0]) if self.residual else a.new_empty(shape)
         for tile in self.tiling.tiles(out, a.shape[-1] ** 2):
             outer = _outer(a, b_by_channel, tile)[1]
-            update = torch.bmm(outer.mT, output.weight.T.expand(len(outer), -1, -1))
+            update = matmul(outer.mT, output.weight.T.expand(len(outer), -1, -1))
             update = update.view(out[tile].shape).mul_(outer_scale[tile])
             if output.bias is not None:
                 update.addcmul_(bias_scale[tile], output.bias)
@@ -58,13 +59,10 @@ class OuterProductKernel(Kernel):
             d_update = (d_out[tile] * outer_scale[tile]).flatten(0, 1)
             if output.trained:
                 d_bias = flat(d_out[tile] * bias_scale[tile]).sum(0, dtype=exact)
-                output.add_gradients((d_update.mT @ outer.mT).sum(0, dtype=exact), d_bias)
-            d_outer = torch.bmm(output.weight.T.expand(len(outer), -1, -1), d_update.mT)
+                output.add_gradients(matmul(d_update.mT, outer.mT).sum(0, dtype=exact), d_bias)
+            d_outer = matmul(output.weight.T.expand(len(outer), -1, -1), d_update.mT)
             d_outer = d_outer.view(len(left), left.shape[-1], -1)
-            d_left = b_by_channel[samples] @ d_outer.mT
+            d_left = matmul(b_by_channel[samples], d_outer.mT)
             d_a[samples, :, rows] = d_left.unflatten(-1, (-1, a.shape[-1]))
-            if a.dtype == exact:
-                d_b[samples].baddbmm_(left, d_outer)
-            else:
-                d_b[samples] += left @ d_outer
+            add_matmul_(d_b[samples], left, d_outer)
         return d_a, d_b.unflatten(-1, (b.shape[-1], -1)).mT, None, None

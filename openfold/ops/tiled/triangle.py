@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from openfold.ops.matmul import matmul
 from openfold.ops.precision import edge_scale, product_norm_eps
 from openfold.ops.tiled.kernel import Gradients, Kernel
 from openfold.ops.tiled.layers import Layer, aten, flat, write
@@ -33,7 +34,7 @@ class TriangleKernel(Kernel):
         return self.tiling.runs(edge, len(edge), most)
 
     def _multiply(self, a: Tensor, b: Tensor) -> Tensor:
-        return a @ b.mT if self.outgoing else a.mT @ b
+        return matmul(a, b.mT) if self.outgoing else matmul(a.mT, b)
 
     def _edges(self, z: Tensor, factor: Tensor | None, norm: Layer, edges: Layer) -> Tensor:
         both = z.new_empty((edges.weight.shape[0] // 2, *z.shape[:3]))
@@ -82,9 +83,9 @@ class TriangleKernel(Kernel):
         for run in self._channel_runs(a):
             d_product = product[run]
             if self.outgoing:
-                a[run], b[run] = d_product @ b[run], d_product.mT @ a[run]
+                a[run], b[run] = matmul(d_product, b[run]), matmul(d_product.mT, a[run])
             else:
-                a[run], b[run] = b[run] @ d_product.mT, a[run] @ d_product
+                a[run], b[run] = matmul(b[run], d_product.mT), matmul(a[run], d_product)
         del product, d_product
 
         for tile in tiles:
