@@ -64,13 +64,14 @@ def _msa_features(tensors: Batch, seq_mask: Float[Tensor, "batch res"]) -> Batch
     features = {
         "msa_feat": msa_feat,
         "msa_mask": msa_mask,
-        "bert_mask": lead["bert_mask"].float(),
-        "true_msa": _rows(tokens, centres).long(),
         "extra_msa": _rows(tokens, extra).long(),
         "extra_msa_mask": (extra != NO_ROW)[..., None] * seq_mask[:, None],
         "extra_has_deletion": encoding.has_deletion(extra_deletions),
         "extra_deletion_value": encoding.deletion_value(extra_deletions),
     }
+    if "all_atom_mask" in tensors:  # a target without a structure gets no labels at all
+        features["bert_mask"] = lead["bert_mask"].float()
+        features["true_msa"] = _rows(tokens, centres).long()
     return {name: value.movedim(0, -1) for name, value in features.items()}
 
 

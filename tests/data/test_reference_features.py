@@ -1,5 +1,7 @@
 """Features against those that DeepMind's pipeline made of the same chains."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from openfold.data.records import GAP, ChainData, ChainStructure, Msa, Templates
 from openfold.data.transforms import msa
 from openfold.data.transforms.passes import draw_pass, pack_passes
 from openfold.np import residue_constants as rc
+from tests.data.made_up_chains import made_up_chain
 from tests.support import micro_config, shared_path
 
 FROM_HHBLITS = np.array(rc.MAP_HHBLITS_AATYPE_TO_OUR_AATYPE, dtype=np.uint8)
@@ -73,7 +76,7 @@ def multimer_chains(raw):
                 aatype.astype(np.uint8), positions, mask > 0, np.ones(len(names)), names
             ),
         )
-        chains.append(chain)
+        chains.append(replace(chain, structure=made_up_chain(columns.sum()).structure))
     return chains
 
 
