@@ -12,6 +12,11 @@ from openfold.cli.options import iso_date, positive_int
 from openfold.errors import InputError
 
 _CAMEO_PERIODS = ("1-week", "1-month", "3-months", "6-months", "1-year")
+_CAMEO_DEFAULTS = {
+    "cameo_period": "3-months",
+    "cameo_end_date": datetime.date(2022, 1, 16),
+    "cameo_max_seqlen": 700,
+}
 _FAILURES_SHOWN = 10
 
 
@@ -36,23 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry-run", "--dry_run", action="store_true", help="list the sizes and write nothing"
     )
     cameo = parser.add_argument_group("CAMEO validation set")
-    cameo.add_argument(
-        "--cameo_period", choices=_CAMEO_PERIODS, default="3-months", help="default: %(default)s"
-    )
+    cameo.add_argument("--cameo_period", choices=_CAMEO_PERIODS, help="default: %(default)s")
     cameo.add_argument(
         "--cameo_end_date",
         type=iso_date,
-        default=datetime.date(2022, 1, 16),
         metavar="YYYY-MM-DD",
         help="default: %(default)s",
     )
     cameo.add_argument(
         "--cameo_max_seqlen",
         type=lambda text: None if text == "-1" else positive_int(text),
-        default=700,
         metavar="N",
         help="leave out longer targets; -1 keeps all (default: %(default)s)",
     )
+    parser.set_defaults(**_CAMEO_DEFAULTS)
     network = parser.add_argument_group("network and disk")
     network.add_argument(
         "--mirror",
@@ -87,6 +89,9 @@ def run(args: argparse.Namespace) -> int:
     root = args.download_dir.absolute()
     chains = read_chain_list(args.chains) if args.chains else None
     parts = select_parts(args.parts, by_chain=bool(chains))
+    for flag, default in _CAMEO_DEFAULTS.items():
+        if getattr(args, flag) != default and "cameo" not in parts:
+            raise InputError(f"--{flag} needs the part cameo; add it to --parts.")
     with tempfile.TemporaryDirectory() as scratch:
         request = Request(
             root=root,

@@ -71,8 +71,11 @@ def _targets(request: Request) -> list[str]:
 def _write_fasta(request: Request, name: str) -> bool:
     """Whether the target is usable."""
     entry, chain_id = name.split("_")
+    path = structure_file(request, entry, layout.CAMEO_STRUCTURES).path
+    if not path.exists():
+        logger.warning("CAMEO: left out %s: its structure could not be fetched", name)
+        return False
     try:
-        path = structure_file(request, entry, layout.CAMEO_STRUCTURES).path
         chain = read_structure(path).chains.get(chain_id)
     except InputError as error:
         logger.warning("CAMEO: left out %s: %s", name, error)

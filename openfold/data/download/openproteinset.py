@@ -101,7 +101,7 @@ def templates(request: Request) -> list[Item]:
     """The structures of each fetched chain's best hits, when the whole PDB is not fetched."""
     if not request.chains:
         return []
-    entries = set()
+    entries: set[str] = set()
     for folder in (layout.ALIGNMENTS, layout.CAMEO_ALIGNMENTS):
         for path in (request.root / folder).glob("*/*.hhr"):
             try:

@@ -64,13 +64,13 @@ def make_plan(name: str, planner: Planner, request: Request) -> Plan:
     announced = dict(zip(unlisted, answers, strict=True))
     for item in pending:
         sizes = [announced[file] if file.size is None else file.size for file in item.files]
-        error = next((size for size in sizes if isinstance(size, InputError)), None)
-        if error is None:
+        failure = next((size for size in sizes if isinstance(size, InputError)), None)
+        if failure is None:
             plan.add(item, [size for size in sizes if not isinstance(size, InputError)])
-        elif item.optional and isinstance(error, NotFoundError):
+        elif item.optional and isinstance(failure, NotFoundError):
             plan.absent += 1
         else:
-            plan.failures.append(f"{name}: {error}")
+            plan.failures.append(f"{name}: {failure}")
     return plan
 
 

@@ -5,12 +5,14 @@ import logging
 import re
 import string
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import cast
 
 from pyhmmer.easel import Alphabet, DigitalSequenceBlock, SequenceFile
 
+from openfold.data.readers.blob import Blob
 from openfold.errors import InputError
-from openfold.files import READ_ERRORS, open_binary
 
 logger = logging.getLogger(__name__)
 
@@ -37,21 +39,18 @@ def protein_blocks(path: Path) -> Iterator[DigitalSequenceBlock]:
 
 
 def _whole_records(path: Path) -> Iterator[bytes]:
-    try:
-        with open_binary(path) as stream:
-            text = stream.read(BLOCK_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
-            if not text.startswith(b">"):
-                raise InputError(f"{path} is not a FASTA database: it does not start with '>'.")
-            while more := stream.read(BLOCK_BYTES):
-                end = text.rfind(b"\n>") + 1
-                if end:
-                    yield text[:end]
-                elif len(text) > 10 * MAX_TARGET_LENGTH + BLOCK_BYTES:
-                    raise InputError(f"{path} is not a protein database: a record is too long.")
-                text = text[end:] + more
-            yield text
-    except READ_ERRORS as error:
-        raise InputError(f"Cannot read the database {path}: {error}") from error
+    blob = Blob.of(path)
+    if not blob.head().startswith(b">"):
+        raise blob.error("not a FASTA database: it does not start with '>'")
+    text = bytearray()
+    for chunk in blob.chunks():
+        text += chunk if text else chunk.lstrip()
+        while (end := text.find(b"\n>", BLOCK_BYTES)) > 0:
+            yield bytes(text[: end + 1])
+            del text[: end + 1]
+        if len(text) > BLOCK_BYTES + 100 * MAX_TARGET_LENGTH:
+            raise blob.error("not a protein database: one record is millions of letters long")
+    yield bytes(text)
 
 
 def _parse(text: bytes) -> DigitalSequenceBlock:
@@ -64,7 +63,8 @@ def _parse(text: bytes) -> DigitalSequenceBlock:
         except ValueError:
             pass
     text = text.decode("ascii", errors="ignore").encode()
-    return _digitize(b"".join(filter(_is_protein, re.split(rb"(?m)^(?=>)", text))))
+    records: list[bytes] = re.split(rb"(?m)^(?=>)", text)
+    return _digitize(b"".join([record for record in records if _is_protein(record)]))
 
 
 def _is_protein(record: bytes) -> bool:
@@ -80,5 +80,6 @@ def _is_protein(record: bytes) -> bool:
 def _digitize(text: bytes) -> DigitalSequenceBlock:
     if not text:
         return DigitalSequenceBlock(AMINO)
-    with SequenceFile(io.BytesIO(text), format="fasta", digital=True, alphabet=AMINO) as records:
-        return records.read_block()
+    records = SequenceFile(io.BytesIO(text), format="fasta", digital=True, alphabet=AMINO)
+    with closing(records):
+        return cast(DigitalSequenceBlock, records.read_block())

@@ -30,7 +30,8 @@ def row_from_pairwise(query: str, target: str, start: int, length: int) -> str:
 
 def read_a3m(path: Path) -> Iterator[Row]:
     """Stream the rows of an a3m file that a search wrote."""
-    header, parts = None, []
+    header = None
+    parts: list[str] = []
     with open_binary(path) as stream:
         for raw_line in stream:
             line = raw_line.decode(errors="replace").strip("\ufeff\0 \r\n")

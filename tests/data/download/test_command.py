@@ -152,6 +152,13 @@ def test_a_wrong_part_gets_a_hint(download):
     assert "Did you mean 'weights'?" in download("--parts", "wieghts", status=1)
 
 
+def test_a_flag_for_a_part_that_is_not_fetched_is_refused(download, chain_list):
+    assert "needs the part cameo" in download(
+        "--parts", "params", "--cameo_period", "1-week", status=1
+    )
+    assert "neither was chosen" in download("--parts", "params", *chain_list("2hhb"), status=1)
+
+
 def test_two_runs_do_not_share_a_folder(download, root):
     (root / ".download").mkdir(parents=True)
     with open(root / ".download/lock", "w") as lock:
@@ -200,9 +207,7 @@ def add_distillation_set(server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_chain", [False, True])
-def test_the_printed_command_trains(
-    server, download, chain_list, tmp_path, monkeypatch, caplog, by_chain
-):
+def test_the_printed_command_trains(server, download, chain_list, tmp_path, monkeypatch, by_chain):
     add_distillation_set(server)
     flags = chain_list("2gtl_A\n9dup_B") if by_chain else ("--parts", "training", "distillation")
     command = printed_command(download(*flags), "To train:")

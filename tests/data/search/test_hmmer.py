@@ -97,7 +97,7 @@ def test_a_database_may_be_gzipped_with_windows_line_ends(database, haemoglobin,
     [
         (b"", "not a FASTA database"),
         (b">1bna_A mol:na length:2\nAC\n", "no protein sequences"),
-        (gzip.compress(b">a\nMKV\n")[:-6], "Cannot read"),
+        (gzip.compress(b">a\nMKV\n")[:-6], "cut short"),
     ],
 )
 def test_a_bad_database_is_explained(tmp_path, content, cause):
