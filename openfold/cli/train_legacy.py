@@ -13,7 +13,7 @@ _NEEDLESS = {
     "reload_dataloaders_every_n_epochs reload_dataloaders_every_epoch": (
         "samples are drawn afresh for every step"
     ),
-    "flush_logs_every_n_steps": "metrics.jsonl is written at each logged step (--log_every_n_steps)",
+    "flush_logs_every_n_steps": "metrics.jsonl is flushed at each logged step",
     "log_lr track_grad_norm": "metrics.jsonl always has the learning rate and the gradient norm",
     "log_performance log_gpu_memory": "metrics.jsonl always has speed and memory; see --profile",
     "script_modules": "--compile has replaced TorchScript",

@@ -46,7 +46,7 @@ def run_rank(args: argparse.Namespace, placement: Placement) -> int:
     start = _start_from(args, folder)
     setup = setup_from(
         args,
-        world_size=placement.world_size,
+        placement=placement,
         base=_base_config(args, start),
         default_precision=start.checkpoint.config.globals.precision if start.checkpoint else None,
     )

@@ -19,6 +19,7 @@ from openfold.cli.options import (
 from openfold.config import model_config
 from openfold.errors import InputError
 from openfold.settings.overrides import apply_overrides
+from openfold.training.cluster import Placement
 from openfold.training.deepspeed_config import BATCH_SIZE, DeepSpeedConfig, read_deepspeed_config
 from openfold.training.options import Setup
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PRESET = "initial_training"
 PRECISION = "globals.precision"
+_CHECKPOINTING = ("blocks_per_ckpt", "checkpointed_share", "offload_activations")
 # Flags that are short for a setting. A command may have only some of them.
 _SETTING_FLAGS = {
     "precision": PRECISION,
@@ -105,7 +107,7 @@ def devices_from(args: argparse.Namespace) -> int | None:
 def setup_from(
     args: argparse.Namespace,
     *,
-    world_size: int | None = None,
+    placement: Placement | None = None,
     base: ConfigDict | None = None,
     default_precision: str | None = None,
 ) -> Setup:
@@ -132,11 +134,20 @@ def setup_from(
     if deepspeed and not chosen and config.globals.precision in deepspeed.disabled_precisions:
         config.globals.precision = "32"
 
-    world_size = world_size or (devices_from(args) or 1) * (args.num_nodes or 1)
+    ranks = placement or Placement(devices=devices_from(args) or 1, num_nodes=args.num_nodes or 1)
     accumulation = args.accumulate_grad_batches
     if deepspeed:
-        accumulation = _accumulation(deepspeed, accumulation, config[BATCH_SIZE], world_size)
-    return Setup(config, kind, world_size, accumulation or 1, deepspeed, args.memory_budget)
+        accumulation = _accumulation(deepspeed, accumulation, config[BATCH_SIZE], ranks.world_size)
+    return Setup(
+        config,
+        kind,
+        ranks.devices,
+        ranks.num_nodes,
+        accumulation or 1,
+        deepspeed,
+        args.memory_budget,
+        keep_checkpointing=any(f"globals.{key}" in settings for key in _CHECKPOINTING),
+    )
 
 
 def _user_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, str]]:

@@ -36,13 +36,7 @@ class Start:
 def build_model(setup: Setup, seed: int, start: Start, device: torch.device) -> AlphaFold:
     """The same network on every rank, with the fastest policy that fits the memory."""
     policy = fit_training(
-        setup.config,
-        setup.memory_budget,
-        device,
-        batch_size=setup.batch_size,
-        world_size=setup.world_size,
-        zero_stage=setup.zero_stage,
-        offload_optimizer=setup.offload_optimizer,
+        setup.config, setup.memory_budget, device, setup.layout, setup.keep_checkpointing
     )
     torch.manual_seed(seed)
     model = AlphaFold(setup.config)

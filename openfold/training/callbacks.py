@@ -75,9 +75,10 @@ class Validation(StepCallback):
         batches = module.options.num_sanity_val_steps
         if module.progress.step > 0 or module.last_step == 0:
             self._validate_if_due(module)  # a signal may have come first
-        elif batches and (metrics := self._measure(module, batches if batches > 0 else None)):
-            if batches < 0:  # part of the set would not be comparable with the later rows
-                self._journal.write(metrics)
+        elif batches > 0:  # not logged: part of the set is not comparable with the later rows
+            self._measure(module, batches)
+        elif batches < 0 and (metrics := self._measure(module)):
+            self._journal.write(metrics)
 
     def after_step(self, module: AlphaFoldModule, result: StepResult) -> None:
         if not module.stop_signal and not module.gave_up:

@@ -111,7 +111,7 @@ def _from_slurm(env: Mapping[str, str]) -> Placement:
     nodes = _number(env, "SLURM_NNODES", "slurm") if "SLURM_NNODES" in env else 1
     if tasks == 1 and nodes == 1:
         return Placement("slurm")
-    # The batch script itself sees the job's task count, and the submission's directory, but no step.
+    # The batch script sees the job's task count too, but it is not a step.
     if "SLURM_SUBMIT_DIR" in env and not {"SLURM_STEP_ID", "SLURM_STEPID"} & set(env):
         raise InputError(
             f"This SLURM job has {tasks} tasks, but the script was started without srun, so the "

@@ -77,6 +77,10 @@ class DeepSpeedConfig:
         return self.engine["zero_optimization"].get("reduce_bucket_size", DEFAULT_BUCKET_ELEMENTS)
 
     @property
+    def bucket_count(self) -> int:
+        return 2 if self.engine["zero_optimization"].get("overlap_comm") else 1
+
+    @property
     def description(self) -> str:
         return f"DeepSpeed ZeRO-{self.stage}" + " with optimizer offload" * self.offload_optimizer
 

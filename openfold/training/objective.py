@@ -27,15 +27,13 @@ class Objective(nn.Module):
 
     def score(self, out: dict, batch: Batch, *, superpose: bool) -> tuple[SampleValues, Batch]:
         """Each sample's losses and metrics, and the labels that they were measured against."""
-        labels = select_pass(batch, -1)
-        if "asym_id" in labels:
-            labels = align_ground_truth(out, labels)
+        labels = align_ground_truth(out, select_pass(batch, -1))
         losses = self.loss.per_sample(out, labels)
         with torch.no_grad():
             metrics = structure_metrics(
                 out["final_atom_positions"],
                 labels["all_atom_positions"],
-                labels["all_atom_mask"],
+                labels["all_atom_mask"] * labels["seq_mask"][..., None],
                 superpose,
             )
         return losses | metrics, labels

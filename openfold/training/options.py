@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from openfold.memory.layout import Layout
 from openfold.training.deepspeed_config import DeepSpeedConfig
 
 
@@ -15,10 +16,16 @@ class Setup:
 
     config: ConfigDict
     device_type: str = "cpu"
-    world_size: int = 1
+    devices: int = 1  # ranks on each node
+    num_nodes: int = 1
     accumulation: int = 1
     deepspeed: DeepSpeedConfig | None = None
     memory_budget: int | None = None
+    keep_checkpointing: bool = False  # the user chose it, so the memory budget must not
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
 
     @property
     def batch_size(self) -> int:
@@ -37,9 +44,16 @@ class Setup:
         return self.deepspeed is not None and self.deepspeed.offload_optimizer
 
     @property
-    def bucket_elements(self) -> int | None:
-        """ZeRO's reduce bucket, before it is cut down to the number of trained parameters."""
-        return self.deepspeed.bucket_elements if self.deepspeed else None
+    def layout(self) -> Layout:
+        zero = self.deepspeed if self.zero_stage else None
+        return Layout(
+            world_size=self.world_size,
+            local_ranks=self.devices,
+            accumulation=self.accumulation,
+            zero_stage=self.zero_stage,
+            offload_optimizer=self.offload_optimizer,
+            bucket_elements=zero.bucket_elements * zero.bucket_count if zero else None,
+        )
 
 
 @dataclass(frozen=True)

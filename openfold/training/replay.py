@@ -91,7 +91,7 @@ def _is_finite(nested: Any) -> bool:
 
 
 class _Tracer:
-    """Checks each module's output, and labels each node of the graph with the module that made it."""
+    """Checks each module's output, and labels each graph node with the module that made it."""
 
     def __init__(self) -> None:
         self.forward_finding: str | None = None

@@ -3,14 +3,10 @@
 import dataclasses
 import logging
 import signal
-import threading
-import warnings
 from contextlib import ExitStack, closing
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from openfold.data.loading.chain_set import ChainSet
 from openfold.data.loading.loaders import train_loader, validation_loader
@@ -24,6 +20,7 @@ from openfold.training.checkpoints import Checkpoint
 from openfold.training.cluster import Placement
 from openfold.training.hardware import claim_device
 from openfold.training.journal import FirstStepDtypes, Journal
+from openfold.training.loop import fit
 from openfold.training.module import AlphaFoldModule, Steps
 from openfold.training.nonfinite import SkippedSteps
 from openfold.training.options import RunOptions, Setup
@@ -87,7 +84,7 @@ def train(
         if "validation" in sets:
             held_out = validation_loader(sets["validation"], config, **share)
             stack.enter_context(closing(held_out))
-        validator = Validator(module.average.model, config, ranks, held_out, setup.memory_budget)
+        validator = Validator(module.average.model, setup, ranks, held_out)
         steps = Steps(batches, setup.accumulation, module.last_step - module.progress.step)
         _fit_and_save(module, steps, validator, folder, run)
     return _conclude(module, folder, placement)
@@ -114,47 +111,10 @@ def _fit_and_save(
             callbacks.append(validation)
         if not module.is_over:
             with journal.showing_progress():
-                _fit(module, steps, [*callbacks, saver])
+                fit(module, steps, [*callbacks, saver])
         saver.save_at_exit()
         journal.refresh_report()
     module.ranks.wait_for_all()  # a launcher may end the job as soon as one rank has left
-
-
-def _fit(module: AlphaFoldModule, steps: Steps, callbacks: list[pl.Callback]) -> None:
-    """Lightning drives the loop of this one process; ranks, precision and files are ours."""
-    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
-    with warnings.catch_warnings():
-        for expected in (
-            "configure_optimizers. returned .None",
-            "GPU available but not used",
-            "srun",
-            "LeafSpec",
-        ):
-            warnings.filterwarnings("ignore", message=f".*{expected}")
-        pl.Trainer(
-            accelerator=module.ranks.device.type,
-            strategy=SingleDeviceStrategy(module.ranks.device),
-            devices=1,
-            plugins=[LightningEnvironment()],
-            precision="32-true",
-            callbacks=[_OwnSignals(), *callbacks],
-            max_epochs=1,
-            deterministic="warn" if module.options.deterministic else None,
-            benchmark=module.config.globals.autotune,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        ).fit(module, steps)
-
-
-class _OwnSignals(pl.Callback):
-    """Lightning's SIGTERM handler would end the run without saving it."""
-
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, module.stop_request)
-        trainer._signal_connector.received_sigterm = False
 
 
 def _describe_run(setup: Setup, options: RunOptions, sources: DataSources) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How gradients are averaged and where Adam's state lives: one device or DDP. ZeRO is in zero.py."""
+"""How gradients are averaged and where Adam's state lives: one device, or DDP. See also zero.py."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 
 import numpy as np
 import torch
-from ml_collections import ConfigDict
 from torch import nn
 
 from openfold.data.collate import CompactBatch
@@ -19,6 +19,7 @@ from openfold.memory.budget import fit_inference
 from openfold.np.protein import Protein
 from openfold.ops.policy import set_policy
 from openfold.training.objective import Objective
+from openfold.training.options import Setup
 from openfold.training.ranks import Ranks
 from openfold.training.tally import Tally, Totals, as_totals, sum_samples
 
@@ -38,17 +39,17 @@ class Validator:
     """Runs the EMA's own network, so the training weights are never swapped out."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        config: ConfigDict,
-        ranks: Ranks,
-        loader: ValidationLoader | None,
-        memory_budget: int | None,
+        self, model: nn.Module, setup: Setup, ranks: Ranks, loader: ValidationLoader | None
     ) -> None:
         self.loader = loader
         self.showcase: Showcase | None = None
-        self._objective = Objective(model, config)
-        self._config, self._ranks, self._memory_budget = config, ranks, memory_budget
+        self._objective = Objective(model, setup.config)
+        self._config, self._ranks = setup.config, ranks
+        self._policy_for = cache(
+            lambda length: fit_inference(
+                setup.config, length, setup.memory_budget, ranks.device, setup.layout
+            )
+        )
 
     def run(
         self, interrupted: Callable[[], bool], max_batches: int | None = None
@@ -89,8 +90,7 @@ class Validator:
     def _score(self, compact: CompactBatch, show: bool) -> Totals:
         device, model = self._ranks.device, self._objective.model
         batch = expand(compact.to(device), self._config)
-        length = batch["aatype"].shape[-1]
-        set_policy(model, fit_inference(self._config, length, self._memory_budget, device))
+        set_policy(model, self._policy_for(batch["aatype"].shape[-1]))
         out = model(batch)
         values, labels = self._objective.score(out, batch, superpose=True)
         finite = values["loss"].isfinite()
