@@ -6,7 +6,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from openfold.cli.options import boolean, iso_date
+from openfold.cli.options import add_config_arguments, boolean, iso_date, positive_int
+from openfold.data.parallel import available_cores
 from openfold.data.sources import DataSource, DataSources, Kind, default_cache_dir
 from openfold.errors import InputError
 
@@ -44,14 +45,25 @@ _UNUSED_FLAGS = {
 }
 
 
-def add_data_positionals(parser: argparse.ArgumentParser) -> None:
-    """The training set's folders, for commands that need no output folder."""
+def add_data_tool_arguments(parser: argparse.ArgumentParser, title: str) -> argparse._ArgumentGroup:
+    """Training's data arguments, without its output folder. Returns a group for a tool's own."""
     parser.add_argument("train_data_dir", type=Path, help="mmCIF or PDB files")
     parser.add_argument("train_alignment_dir", type=Path, help="a folder of alignments per chain")
     parser.add_argument("template_mmcif_dir", type=Path, nargs="?", help="template structures")
     parser.add_argument(
         "max_template_date", type=iso_date, nargs="?", help="latest template release, YYYY-MM-DD"
     )
+    group = parser.add_argument_group(title)
+    group.add_argument(
+        "--workers",
+        type=positive_int,
+        default=available_cores(),
+        metavar="N",
+        help="processes (default: the cores available)",
+    )
+    add_data_arguments(parser)
+    add_config_arguments(parser, "initial_training")
+    return group
 
 
 def add_shared_data_arguments(parser: argparse.ArgumentParser) -> None:

@@ -202,7 +202,7 @@ def _target_files(
 
 
 def _files_named(alignments: Alignments, name: str, exact: bool = False) -> list[Blob]:
-    """Also in another case, and under OpenFold's tag, which ends at the first non-word character."""
+    """Also in another case, and under OpenFold's tag, which is the name's first word."""
     if files := alignments.files(name):
         return files
     spellings = [other for other in alignments.table.names() if other.lower() == name.lower()]

@@ -57,6 +57,18 @@ def pick_chain(sequences: dict[str, str], wanted: str, names_whole_file: bool) -
     return next(iter(sequences)) if names_whole_file and len(sequences) == 1 else None
 
 
+def _is_covered(
+    entry_id: str, members: list[Member], info: EntryInfo | None, needs_entities: bool
+) -> bool:
+    if info is None or (needs_entities and not info.entities):
+        return False
+    return all(
+        chain_id in info.sequences
+        or pick_chain(info.sequences, chain_id, name.lower() == entry_id) is not None
+        for name, chain_id, _ in members
+    )
+
+
 class _Builder:
     def __init__(self, source: DataSource, config: ConfigDict) -> None:
         self.source = source
@@ -138,9 +150,13 @@ class _Builder:
         clusters = Clusters(self.source.cluster_path) if self.source.cluster_path else None
         needs_entities = clusters is not None and clusters.by_entity
         unknown = [
-            e for e in wanted if e not in infos or (needs_entities and not infos[e].entities)
+            entry_id
+            for entry_id, members in wanted.items()
+            if not _is_covered(entry_id, members, infos.get(entry_id), needs_entities)
         ]
         scanned, errors = scan_structures(self.structures, unknown, self.source.cache_dir, workers)
+        for entry_id, info in scanned.items():
+            info.cluster_sizes = infos.get(entry_id, info).cluster_sizes
         infos.update(scanned)
         self.errors += errors.values()
         if clusters:

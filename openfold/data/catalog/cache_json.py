@@ -62,17 +62,20 @@ def _add_chain_record(
         info.entities[chain_id] = record["entity_id"]
 
 
-def write_chain_cache(path: Path, entries: dict[str, EntryInfo]) -> None:
-    """`entity_id` is our addition; it lets a later run use clusters that list entities."""
+def write_chain_cache(path: Path, entries: dict[str, EntryInfo], names: list[str]) -> None:
+    """A file that is one chain is keyed by its name in `names`, not by `<id>_<chain>`.
+
+    `entity_id` is our addition; it lets a later run use clusters that list entities.
+    """
+    file_names = {name.lower(): name for name in names}
     records = {}
     for entry_id, info in entries.items():
         for chain_id, sequence in info.sequences.items():
             record = {**_header(info), "seq": sequence, "entity_id": info.entities.get(chain_id)}
             if info.cluster_sizes:
                 record["cluster_size"] = info.cluster_sizes.get(chain_id, -1)
-            names_its_chain = len(info.sequences) == 1 and entry_id.endswith(f"_{chain_id}".lower())
-            stem = entry_id.rpartition("_")[0] if names_its_chain else entry_id
-            records[f"{stem}_{chain_id}"] = record
+            name = file_names.get(entry_id) if len(info.sequences) == 1 else None
+            records[name or f"{entry_id}_{chain_id}"] = record
     write_json(path, records, indent=None)
 
 

@@ -17,6 +17,8 @@ from openfold.errors import InputError
 from openfold.files import PathLike
 
 MAX_STRUCTURE_BYTES = 1 << 30
+# Old PDB files keep their id and a line number where new ones have element and charge.
+_PDB_COLUMNS = 72
 
 _MMCIF_START = re.compile(rb"(?:\s*#[^\n]*\n)*\s*data_", re.IGNORECASE)
 _PROTEINNET_START = re.compile(rb"\s*\[(ID|PRIMARY)\]")
@@ -76,7 +78,7 @@ def _parse(blob: Blob, content: bytes) -> tuple[gemmi.Structure, Header]:
         block = next((b for b in blocks if b.find_values("_atom_site.Cartn_x")), blocks[0])
         structure, header = gemmi.make_structure_from_block(block), mmcif_header(block)
     else:
-        structure = gemmi.read_pdb_string(content, max_line_length=80, ignore_ter=True)
+        structure = gemmi.read_pdb_string(content, max_line_length=_PDB_COLUMNS, ignore_ter=True)
         header = pdb_header(structure, content)
     if not len(structure) or not len(structure[0]):
         raise blob.error("holds no atoms; expected a whole mmCIF or PDB file")
@@ -144,7 +146,11 @@ def _polymer(
     declared = [names.partition(",")[0] for names in entity.full_sequence] if entity else []
     if not declared:
         sequence, places = _observed(span)
-        return _Polymer(chain_id, span.subchain_id(), entity_id, sequence, places)
+        return (
+            _Polymer(chain_id, span.subchain_id(), entity_id, sequence, places)
+            if sequence
+            else None
+        )
     sequence = header.sequences.get(entity_id, "")
     # The archive's code spells a chromophore, which is one residue, with three letters.
     if len(sequence) != len(declared) or not re.fullmatch("[A-Z]+", sequence):

@@ -1,0 +1,64 @@
+"""The files that make a large set quick to start and easy on a cluster's file system."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from openfold.data.cache.structures import EntryInfo
+from openfold.data.catalog.alignment_db import INDEX_NAME, write_alignment_db
+from openfold.data.catalog.cache_json import write_chain_cache, write_mmcif_cache
+from openfold.data.catalog.catalog import Catalog
+from openfold.data.catalog.clusters import Clusters
+from openfold.data.catalog.layouts import Structures, unpack_names
+from openfold.data.catalog.scan import scan_structures
+from openfold.data.sources import DataSource
+
+logger = logging.getLogger(__name__)
+
+
+def write_cache_jsons(
+    source: DataSource, catalog: Catalog, folder: Path, workers: int
+) -> dict[str, Path]:
+    """Describe every structure of the set's folder. Returns the flags that take the files."""
+    entries = _describe(catalog.structures, source, workers)
+    if source.cluster_path:
+        Clusters(source.cluster_path).assign(entries)
+    if source.kind == "validation":
+        write_mmcif_cache(path := folder / "val_mmcif_cache.json", entries)
+        return {"--val_mmcif_data_cache_path": path}
+    prefix = "" if source.kind == "train" else "distillation_"
+    path = folder / f"{prefix}chain_data_cache.json"
+    write_chain_cache(path, entries, unpack_names(catalog.names))
+    flags = {f"--{source.kind}_chain_data_cache_path": path}
+    if source.kind == "train":
+        write_mmcif_cache(dates := folder / "mmcif_cache.json", entries)
+        if source.template_dir not in (None, source.structure_dir):
+            templates = _describe(Structures(source.template_dir, what="template"), source, workers)
+            write_mmcif_cache(dates := folder / "template_mmcif_cache.json", templates)
+        if source.template_dir:
+            flags["--template_release_dates_cache_path"] = dates
+    return flags
+
+
+def _describe(structures: Structures, source: DataSource, workers: int) -> dict[str, EntryInfo]:
+    entry_ids = list(dict.fromkeys(structures.table.names()))
+    entries, errors = scan_structures(structures, entry_ids, source.cache_dir, workers)
+    for error in errors.values():
+        logger.warning("left out of the cache file: %s", error)
+    return {entry_id: info for entry_id, info in entries.items() if info.sequences}
+
+
+def pack_alignments(catalog: Catalog, folder: Path, shards: int) -> Path:
+    """Pack every alignment folder, with names for the duplicates. Returns the index."""
+    index = folder / INDEX_NAME
+    if index.exists():
+        logger.warning("%s exists and is kept; remove it to pack the alignments again", index)
+        return index
+    owners = {name: name for name in catalog.alignments.table.names()}
+    owners.update(
+        zip(unpack_names(catalog.names), unpack_names(catalog.alignment_names), strict=True)
+    )
+    for error in write_alignment_db(catalog.alignments, owners, folder, shards):
+        logger.warning("left out of the database: %s", error)
+    return index
