@@ -12,7 +12,7 @@ import numpy as np
 
 from openfold.reports.history import Series
 
-LEFT, RIGHT, TOP, BOTTOM = 46, 346, 8, 152  # of the plotting area, in a 360 by 176 box
+LEFT, RIGHT, TOP, BOTTOM = 54, 346, 8, 152  # of the plotting area, in a 360 by 176 box
 MOST_POINTS = 150
 _MOST_DOTS = 30
 _LOG_SCALE_SPAN = 100  # ratio of largest to smallest value from which a loss is drawn in decades

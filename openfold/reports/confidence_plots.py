@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from openfold.np.prediction import Prediction
 from openfold.np.residue_constants import restypes_with_x_and_gap
 from openfold.reports.figures import render_png
-from openfold.reports.style import INK, PLDDT_BANDS
+from openfold.reports.style import INK, PLDDT_BANDS, RED
 from openfold.reports.text import one_line
 
 _GAP = restypes_with_x_and_gap.index("-")
@@ -96,7 +96,7 @@ def draw_coverage(
         interpolation="nearest",
         extent=(borders[0], borders[-1], 0, len(msa)),
     )
-    axes.plot(np.arange(msa.shape[1]) + 1, covered.sum(0), color=INK, linewidth=1.2)
+    axes.plot(np.arange(msa.shape[1]) + 1, covered.sum(0), color=RED, linewidth=1.4)
     axes.set(ylim=(0, len(msa) * 1.02), ylabel="Sequences")
     _mark_chains(axes, chain_ids, borders)
     figure.colorbar(image, label="Identity to the query")

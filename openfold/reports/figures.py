@@ -3,10 +3,12 @@
 import io
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import matplotlib.style
 from matplotlib.figure import Figure
 
+from openfold.files import atomic_write
 from openfold.reports.style import INK
 from openfold.reports.text import one_line
 
@@ -33,3 +35,12 @@ def render_png(draw: Callable[[Figure], None], title: str, inches: tuple[float, 
         draw(figure)
         figure.savefig(buffer, format="png")
     return buffer.getvalue()
+
+
+def replace_image(path: Path, image: bytes | None) -> None:
+    """With no image, remove any that an earlier result left, as it would pass for this one's."""
+    if image is None:
+        path.unlink(missing_ok=True)
+        return
+    with atomic_write(path, "wb") as file:
+        file.write(image)

@@ -11,16 +11,21 @@ import modelcif.protocol
 import numpy as np
 from modelcif import qa_metric
 
+from openfold import __version__
 from openfold.np import residue_constants as rc
 from openfold.np.prediction import Prediction
 from openfold.reports.scores import describe_chains
 from openfold.reports.text import ascii_line
+
+# The library quotes text as Python does, which is wrong in CIF for these two.
+_QUOTABLE = str.maketrans({'"': "'", "\\": "/"})
 
 _SOFTWARE = modelcif.Software(
     name="OpenFold",
     classification="model building",
     description="Structure prediction with the AlphaFold2 network",
     location=None,
+    version=__version__,
 )
 
 
@@ -85,7 +90,7 @@ def _asym_units(prediction: Prediction) -> list[modelcif.AsymUnit]:
     for index, chain in enumerate(describe_chains(prediction)):
         sequence = chain["sequence"]
         # The prefix keeps a name such as "." or "data_x" from being read as CIF syntax.
-        details = ascii_line(f"Chain {chain['id']} {chain['name'] or ''}", 200)
+        details = ascii_line(f"Chain {chain['id']} {chain['name'] or ''}", 200).translate(_QUOTABLE)
         if sequence not in entities:
             components = [alphabet["UNK" if letter == "X" else letter] for letter in sequence]
             entities[sequence] = modelcif.Entity(components, description=details)

@@ -19,7 +19,12 @@ from openfold.reports.viewer import superposed_view
 
 logger = logging.getLogger(__name__)
 
-_ACCURACY, _LOSSES, _OPTIMIZER, _SPEED = _SECTIONS = ("Accuracy", "Losses", "Optimizer", "Speed")
+_ACCURACY, _LOSSES, _OPTIMIZER, _SPEED = _SECTIONS = (
+    "Accuracy",
+    "Losses",
+    "Optimizer",
+    "Speed and data",
+)
 _SPLITS = {"train": ("training", BLUE), "val": ("validation", ORANGE)}
 
 
@@ -46,6 +51,7 @@ _METRICS = {
     "data_wait_share": _Metric(_SPEED, "Time spent waiting for data (%)", 0.01),
     "peak_memory_bytes": _Metric(_SPEED, "Peak memory (GiB)", 2**30),
     "skipped_chains": _Metric(_SPEED, "Skipped chains"),
+    "chains": _Metric(_SPEED, "Samples validated"),
 }
 _CARDS = {
     "train/loss": "Training loss",

@@ -21,7 +21,7 @@ def write_scores(prediction: Prediction, path: str | Path) -> None:
     scores = {
         "openfold_format": SCORES_FORMAT,
         "weights": prediction.weights,
-        "seed": prediction.seed,
+        "seed": None if prediction.seed is None else int(prediction.seed),
         "recycles": int(prediction.recycles),
         "ranking_score": _rounded(prediction.ranking_score, 4),
         "mean_plddt": _rounded(prediction.mean_plddt, 2),

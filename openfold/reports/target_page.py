@@ -3,9 +3,9 @@
 import base64
 from pathlib import Path
 
-from openfold.files import atomic_write
 from openfold.np.prediction import Prediction
 from openfold.reports.confidence_plots import confidence_plots
+from openfold.reports.figures import replace_image
 from openfold.reports.pages import write_page
 from openfold.reports.scores import describe_chains
 from openfold.reports.style import CHAIN_COLOURS, PLDDT_BANDS
@@ -18,9 +18,8 @@ def write_target_report(name: str, prediction: Prediction, stem: str | Path) -> 
     `name` is only shown, so it may be any text.
     """
     plots = confidence_plots(name, prediction)
-    for kind, image in plots.items():
-        with atomic_write(Path(f"{stem}_{kind}.png"), "wb") as file:
-            file.write(image)
+    for kind in ("plddt", "pae", "coverage"):
+        replace_image(Path(f"{stem}_{kind}.png"), plots.get(kind))
     page = Path(f"{stem}.html")
     write_page(
         "target.html",

@@ -3,14 +3,14 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from openfold.data.readers.structure import read_structure
 from openfold.errors import InputError
 from openfold.inference.evaluation.results import Evaluation
 from openfold.inference.evaluation.scoring import Score, score_prediction
-from openfold.inference.evaluation.targets import is_listed, unmatched
+from openfold.inference.evaluation.targets import has_listed_part, is_listed, unmatched
 
 logger = logging.getLogger(__name__)
 
@@ -30,22 +30,7 @@ def evaluate_files(
     """
     # Of two formats of one entry, mmCIF sorts first and is kept.
     truths = {_stem(path).lower(): path for path in reversed(_structure_files(structures))}
-    read_truth = lru_cache(maxsize=4)(read_structure)
-    evaluation, orphans, seen = Evaluation(predictions), [], []
-
-    def score(path: Path, name: str, truth: Path, rest: str) -> list[Score]:
-        target = _stem(truth)
-        true = read_truth(truth).chains
-        predicted = list(read_structure(path).chains.values())
-        chain = _SEPARATOR.split(rest)[0]
-        sample = target
-        if len(predicted) == 1 and chain in true:
-            sample, true = f"{target}_{chain}", {chain: true[chain]}
-        if not is_listed(sample, targets):
-            return []
-        seen.append(sample)
-        return score_prediction(target, name, predicted, list(true.values()))
-
+    evaluation, orphans = Evaluation(predictions), []
     for path in _structure_files(predictions):
         name = path.name if path == predictions else path.relative_to(predictions).as_posix()
         truth, rest = _find_truth(_stem(path), truths)
@@ -53,12 +38,30 @@ def evaluate_files(
             truth = structures
         if truth is None:
             orphans.append(name)
-        elif _may_be_listed(truth, rest, targets):
-            evaluation.attempt(name, partial(score, path, name, truth, rest))
+        elif has_listed_part(_stem(truth), targets):
+            evaluation.attempt(name, partial(_score_file, path, name, truth, rest, targets))
     _report_orphans(orphans, structures)
-    for name in unmatched(targets, seen):
+    scored = [name for s in evaluation.scores for name in (s.target, f"{s.target}_{s.chains}")]
+    for name in unmatched(targets, scored):
         evaluation.fail(name, f"listed, but has no prediction in {predictions} to score")
     return evaluation
+
+
+def _score_file(
+    path: Path, name: str, truth: Path, rest: str, targets: Sequence[str] | None
+) -> list[Score]:
+    target, true = _stem(truth), read_structure(truth).chains
+    if not true:
+        raise InputError(f"{truth}: holds no protein chain")
+    predicted = list(read_structure(path).chains.values())
+    if len(predicted) == 1 and (named := _SEPARATOR.split(rest)[0]) in true:
+        true = {named: true[named]}
+    wanted = [
+        chain
+        for chain in true.values()
+        if is_listed(target, targets) or is_listed(f"{target}_{chain.chain_id}", targets)
+    ]
+    return score_prediction(target, name, predicted, wanted) if wanted else []
 
 
 def _structure_files(path: Path) -> list[Path]:
@@ -83,12 +86,6 @@ def _find_truth(stem: str, truths: Mapping[str, Path]) -> tuple[Path | None, str
         if truth := truths.get(stem[:end].lower()):
             return truth, stem[end + 1 :]
     return None, ""
-
-
-def _may_be_listed(truth: Path, rest: str, targets: Sequence[str] | None) -> bool:
-    """From the names alone, so that files which are not wanted are not opened."""
-    entry = _stem(truth)
-    return is_listed(entry, targets) or is_listed(f"{entry}_{_SEPARATOR.split(rest)[0]}", targets)
 
 
 def _report_orphans(names: list[str], structures: Path) -> None:

@@ -57,7 +57,7 @@ def _candidates(
 ) -> list[dict[int, ResidueMatch]]:
     """For each true chain, the predicted ones that may stand for it."""
     matches = [[match_residues(mine, theirs) for mine in predicted] for theirs in true]
-    errors = np.array([[m.mismatches if m else np.inf for m in row] for row in matches])
+    errors = np.array([[m.mismatches if m else np.inf for m in row] for row in matches], float)
     errors = errors.reshape(len(true), len(predicted))
     # Two variants of a protein are not copies if each has a closer match.
     closest = np.maximum(errors.min(0, initial=np.inf), errors.min(1, initial=np.inf)[:, None])

@@ -4,24 +4,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from Bio.Align import PairwiseAligner
 
+from openfold.data.matching import Match, match_closely
 from openfold.data.records import ChainStructure
 from openfold.np.residue_constants import atom_order
 
 CA = atom_order["CA"]
-MIN_IDENTITY = 0.8  # over the aligned residues
-_MIN_COVERAGE = 0.5  # of the shorter chain
 
-# Free end gaps let tags and unresolved ends overhang; a missing loop is one cheap gap.
-_ALIGNER = PairwiseAligner(
-    mode="global",
-    match_score=2,
-    mismatch_score=-1,
-    open_gap_score=-4,
-    extend_gap_score=-0.01,
-    end_gap_score=0,
-)
+_match_sequences = lru_cache(maxsize=256)(match_closely)  # copies of a chain ask the same
 
 
 class ResidueMatch(NamedTuple):
@@ -37,25 +27,35 @@ def atoms_of(chain: ChainStructure) -> np.ndarray:
 
 
 def match_residues(predicted: ChainStructure, true: ChainStructure) -> ResidueMatch | None:
-    """None unless the chains are the same protein and share a Cα. Numbering plays no part."""
-    in_predicted, in_true, mismatches = _align(predicted.sequence, true.sequence)
-    shorter = min(len(predicted.sequence), len(true.sequence))
-    if (
-        len(in_true) < _MIN_COVERAGE * shorter
-        or len(in_true) - mismatches < MIN_IDENTITY * len(in_true)
-        or not (predicted.mask[in_predicted, CA] & true.mask[in_true, CA]).any()
-    ):
+    """None unless the chains are the same protein and share a Cα."""
+    resolved = np.flatnonzero(true.mask.any(-1))
+    if not len(resolved):
         return None
+    match = _match_resolved(predicted, true, resolved)
+    if match is None:
+        return None
+    paired = match.places >= 0
     atoms = np.full(true.positions.shape, np.nan)
-    atoms[in_true] = atoms_of(predicted)[in_predicted]
-    return ResidueMatch(atoms, mismatches)
+    atoms[resolved[paired]] = atoms_of(predicted)[match.places[paired]]
+    shares_ca = (np.isfinite(atoms[:, CA, 0]) & true.mask[:, CA]).any()
+    return ResidueMatch(atoms, match.mismatches) if shares_ca else None
 
 
-@lru_cache(maxsize=256)
-def _align(first: str, second: str) -> tuple[np.ndarray, np.ndarray, int]:
-    if first == second:
-        return np.arange(len(first)), np.arange(len(first)), 0
-    indices = _ALIGNER.align(first, second)[0].indices
-    in_first, in_second = indices[:, (indices >= 0).all(0)]
-    letters = [(first[i], second[j]) for i, j in zip(in_first, in_second, strict=True)]
-    return in_first, in_second, sum(a != b and "X" not in (a, b) for a, b in letters)
+def _match_resolved(
+    predicted: ChainStructure, true: ChainStructure, resolved: np.ndarray
+) -> Match | None:
+    """The place in `predicted` of each resolved true residue."""
+    letters = "".join(true.sequence[place] for place in resolved)
+    if predicted.sequence == true.sequence:
+        return Match(resolved, 0)
+    # Where all numbers agree with the letters, they also tell which side of a gap a residue is on.
+    if predicted.residue_numbers is not None and true.residue_numbers is not None:
+        place_of = {number: place for place, number in enumerate(predicted.residue_numbers)}
+        places = np.array([place_of.get(number, -1) for number in true.residue_numbers[resolved]])
+        in_order = (np.diff(places, prepend=-1) > 0).all()
+        if in_order and "".join(predicted.sequence[place] for place in places) == letters:
+            return Match(places, 0)
+    if whole := _match_sequences(true.sequence, predicted.sequence):
+        return Match(whole.places[resolved], whole.mismatches)
+    # A long tag, which is rarely resolved, can hide that the proteins are the same.
+    return _match_sequences(letters, predicted.sequence)

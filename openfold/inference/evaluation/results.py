@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from openfold.errors import InputError
-from openfold.files import atomic_write
 from openfold.inference.evaluation.plots import comparison_plot, spread_plot
 from openfold.inference.evaluation.scoring import CHAINS, INTERFACES, LEVELS, Score
 from openfold.inference.evaluation.statistics import Comparison, item_values, metrics_of
+from openfold.reports.figures import replace_image
 from openfold.reports.text import one_line, write_csv
 
 logger = logging.getLogger(__name__)
@@ -63,13 +63,11 @@ def write_results(
             (folder / f"{name}.csv").unlink(missing_ok=True)
 
     title = " against ".join(one_line(e.source.name, 36) for e in evaluations)
-    with atomic_write(folder / "scores.png", "wb") as file:
-        file.write(spread_plot(title, sets))
-    if headlines := _headlines(comparisons):
-        with atomic_write(folder / "comparison.png", "wb") as file:
-            file.write(comparison_plot(title, headlines))
-    else:
-        (folder / "comparison.png").unlink(missing_ok=True)
+    replace_image(folder / "scores.png", spread_plot(title, sets))
+    headlines = _headlines(comparisons)
+    replace_image(
+        folder / "comparison.png", comparison_plot(title, headlines) if headlines else None
+    )
 
 
 def describe_means(scores: Sequence[Score]) -> str:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from openfold.data.matching import MIN_IDENTITY
 from openfold.data.records import ChainStructure
 from openfold.errors import InputError
 from openfold.inference.evaluation.mapping import ChainPair, map_chains, neighbour_table
 from openfold.inference.evaluation.neighbours import lddt
-from openfold.inference.evaluation.residues import CA, MIN_IDENTITY
+from openfold.inference.evaluation.residues import CA
 from openfold.metrics.dockq import dockq
 from openfold.metrics.tm_score import fold_scores
 

@@ -15,6 +15,11 @@ def is_listed(target: str, names: Sequence[str] | None) -> bool:
     return names is None or any(is_named(name, target) for name in names)
 
 
+def has_listed_part(entry: str, names: Sequence[str] | None) -> bool:
+    """Whether the list has the entry or any chain of it."""
+    return is_listed(entry, names) or any(split_name(n)[0] == entry.lower() for n in names or ())
+
+
 def unmatched(names: Sequence[str] | None, targets: Iterable[str]) -> list[str]:
     found = set(targets)
     return [name for name in names or () if not any(is_named(name, target) for target in found)]

@@ -36,8 +36,6 @@ def relax(protein: Protein, config: ConfigDict, platform: str | None = None) -> 
         InputError: With what each platform reported, or with how to install the extra.
     """
     try:
-        from openmm import OpenMMException
-
         from openfold.inference.relax.minimizer import platforms_to_try
     except ImportError as error:
         raise InputError(f"{INSTALL_HINT} ({error})") from error
@@ -51,8 +49,8 @@ def relax(protein: Protein, config: ConfigDict, platform: str | None = None) -> 
             return _relax_on(name, protein, config)
         except InputError as error:
             raise InputError(f"Relaxation failed: {error}") from error
-        except (OpenMMException, ValueError) as error:
-            reasons.append(f"{name} ({str(error).strip()})")
+        except Exception as error:  # OpenMM and PDBFixer meet bad geometry with errors of any type
+            reasons.append(f"{name} ({type(error).__name__}: {str(error).strip()})")
     raise InputError(f"Relaxation failed on {' and on '.join(reasons)}")
 
 

@@ -60,7 +60,7 @@
     (atom) => (pointed.textContent = describe(atom)),
     () => (pointed.textContent = hint),
   );
-  viewer.zoomTo();
+  viewer.zoomTo().zoom(1.2);
   const firstView = viewer.getView();
   document.getElementById("reset").addEventListener("click", () => viewer.setView(firstView));
   document.addEventListener("change", draw);
