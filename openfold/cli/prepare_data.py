@@ -59,11 +59,13 @@ def run(args: argparse.Namespace) -> int:
         print(catalog.summary(), flush=True)
         if args.cache_json_dir:
             flags |= write_cache_jsons(source, catalog, args.cache_json_dir, args.workers)
+        # The feature cache is keyed by the files that training will read.
+        if dates := flags.get("--template_release_dates_cache_path"):
+            source = replace(source, release_dates_path=dates)
         if args.alignment_db_dir and source.kind == "train":
             index = pack_alignments(catalog, args.alignment_db_dir, args.shards or _DEFAULT_SHARDS)
             print(f"  packed its alignments: train with {index.parent} as the alignment folder")
             flags["--alignment_index_path"] = index
-            # The cache is keyed by the files that training will read.
             source = replace(source, alignment_dir=index.parent, alignment_index_path=index)
             catalog = build_catalog(source, config, args.workers)
         if not args.skip_features and source.cache_dir:

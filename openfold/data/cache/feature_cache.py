@@ -36,14 +36,17 @@ def cache_key(*parts: object) -> bytes:
 
 
 class FeatureCache:
-    """Without a folder it holds only the last few entries, in memory."""
+    """Without a folder it holds only the last few entries, in memory.
 
-    def __init__(self, folder: Path | None) -> None:
+    `warns` reports a folder that cannot be written.
+    """
+
+    def __init__(self, folder: Path | None, warns: bool = True) -> None:
         self.packs: DiskPacks | MemoryPacks = MemoryPacks(_MEMORY_BYTES)
         if folder is not None:
             in_home = folder == default_cache_dir() and not os.environ.get("OPENFOLD_CACHE_DIR")
             limit = DEFAULT_FOLDER_MAX_BYTES if in_home else None
-            self.packs = DiskPacks(folder / f"v{FORMAT_VERSION}", limit)
+            self.packs = DiskPacks(folder / f"v{FORMAT_VERSION}", limit, warns)
 
     def get(self, key: bytes) -> Entry | None:
         value = self.packs.get(key)

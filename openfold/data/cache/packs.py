@@ -29,8 +29,8 @@ class DiskPacks:
     nothing depends on it: a torn or damaged entry fails its checksum and counts as absent.
     """
 
-    def __init__(self, folder: Path, max_bytes: int | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, max_bytes: int | None = None, warns: bool = True) -> None:
+        self.folder, self._warns = folder, warns
         self._max_pack_bytes = max_bytes // _BUCKETS if max_bytes else None
         self.refusal: str | None = None
 
@@ -56,8 +56,9 @@ class DiskPacks:
         try:
             self._append(key, value)
         except OSError as error:
-            if self.refusal is None:
-                self.refusal = error.strerror or str(error)
+            self.refusal = error.strerror or str(error)
+            if self._warns:
+                self._warns = False
                 logger.warning(
                     "Cannot add to the feature cache %s (%s), so files will be parsed at each "
                     "use. Name another folder with --feature_cache_dir.",

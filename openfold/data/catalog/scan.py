@@ -17,7 +17,7 @@ def scan_structures(
     structures: Structures, entry_ids: list[str], cache_dir: Path | None, workers: int | None = None
 ) -> tuple[dict[str, EntryInfo], dict[str, str]]:
     """What each structure holds, and the error of each that cannot be read."""
-    loader = StructureLoader(FeatureCache(cache_dir))
+    loader = StructureLoader(FeatureCache(cache_dir, warns=False))
 
     def scan(entry_id: str) -> EntryInfo | str:
         try:

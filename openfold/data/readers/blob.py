@@ -15,7 +15,7 @@ from typing import IO
 from openfold.errors import InputError
 from openfold.files import READ_ERRORS, PathLike
 
-MAX_LINE_BYTES = 32 << 20
+MAX_LINE_BYTES = 8 << 20
 # Alignments, which are mostly gaps, compress up to about a hundredfold; a bomb a thousandfold.
 MAX_EXPANSION = 400
 _EXPANSION_GRACE_BYTES = 64 << 20

@@ -175,7 +175,7 @@ def _declared_places(span: gemmi.ResidueSpan, declared: list[str]) -> list[int]:
 
 def _aligned_places(span: gemmi.ResidueSpan, declared: list[str]) -> list[int]:
     alignment = gemmi.align_sequence_to_polymer(declared, span, gemmi.PolymerType.PeptideL)
-    place, residues = 0, span.first_conformer()
+    place, residues = 0, iter(span.first_conformer())
     for count, operation in re.findall(r"(\d+)([MID])", alignment.cigar_str()):
         for _ in range(int(count)):
             place += operation != "D"

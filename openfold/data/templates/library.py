@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from dataclasses import astuple, dataclass, field
 from datetime import date
 from functools import lru_cache
@@ -55,12 +56,11 @@ class TemplateLibrary:
     ) -> None:
         self._structures, self._loader = structures, loader
         self._successors = read_obsolete(source.obsolete_path) if source.obsolete_path else {}
-        tables = [
-            path and Blob.of(path).fingerprint()
-            for path in (source.obsolete_path, source.release_dates_path)
-        ]
-        self._identity = [structures.digest(), *tables]
-        self._dated, self._dates = _release_dates(source.release_dates_path, tables[1])
+        path = source.release_dates_path
+        self._dated, self._dates = _release_dates(path, path and Blob.of(path).fingerprint())
+        # By content, so that fetching or writing a table again does not empty the cache.
+        tables = self._dated.sorted.tobytes() + self._dates.tobytes()
+        self._identity = cache_key(structures.digest(), self._successors, zlib.crc32(tables)).hex()
 
     def templates(self, blobs: list[Blob], query: Query) -> Templates:
         """`blobs` are all of the chain's alignment files."""
