@@ -37,7 +37,7 @@ def byte_size(text: str) -> int:
     if match:
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
         size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-        if size > 0:
+        if size >= (1 if match[2] else 1000):  # a small bare number has lost its unit
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 11GB or 500MiB")
 

@@ -1,6 +1,6 @@
 """The Evoformer (Algorithm 6) and the extra-MSA stack (Algorithm 18)."""
 
-from typing import Any
+from typing import Any, cast
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -60,6 +60,7 @@ class EvoformerBlock(ResidualBlock):
     ) -> None:
         super().__init__()
         self.opm_first = opm_first
+        self.msa_is_read = True
         self.msa_dropout = msa_dropout
         self.msa_att_row = MSARowAttentionWithPairBias(c_m, c_z, c_hidden_msa_att, no_heads_msa)
         self.msa_att_col = (
@@ -91,7 +92,9 @@ class EvoformerBlock(ResidualBlock):
         self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask
     ) -> tuple[Msa, Pair]:
         z = self.outer_product_mean(m, msa_mask, pair_mask, z, residual=self.residual(z))
-        return self._update_msa(m, z, msa_mask), self.pair_stack(z, pair_mask)[0]
+        if self.msa_is_read:
+            m = self._update_msa(m, z, msa_mask)
+        return m, self.pair_stack(z, pair_mask)[0]
 
     def forward(
         self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask, recompute: bool = False
@@ -154,6 +157,10 @@ class ExtraMSAStack(_MsaStack):
 
     def __init__(self, *, no_blocks: int, **block: Any) -> None:
         super().__init__(MSAColumnGlobalAttention, no_blocks, block)
+        # Where the outer product comes first, nothing reads the last block's new MSA. Its layers
+        # exist in the released weights, but never run and have no gradient on any rank.
+        last = cast(EvoformerBlock, self.blocks[-1])
+        last.msa_is_read = not last.opm_first
 
     def forward(
         self,

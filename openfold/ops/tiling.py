@@ -15,6 +15,7 @@ from openfold.ops.policy import ExecutionPolicy
 CPU_TILE_BYTES_PER_THREAD = 4 << 20
 CPU_MAX_TILE_BYTES = 24 << 20
 GPU_TILE_BYTES = 256 << 20
+_THREADS_AT_IMPORT = torch.get_num_threads()  # asking inside a compiled block breaks its graph
 
 Tile = tuple[slice, slice]  # samples, rows
 
@@ -22,7 +23,8 @@ Tile = tuple[slice, slice]  # samples, rows
 def tile_bytes(device: torch.device) -> int:
     """The size to aim for in a tile's widest intermediate."""
     if device.type == "cpu":
-        return min(CPU_TILE_BYTES_PER_THREAD * torch.get_num_threads(), CPU_MAX_TILE_BYTES)
+        threads = _THREADS_AT_IMPORT if torch.compiler.is_compiling() else torch.get_num_threads()
+        return min(CPU_TILE_BYTES_PER_THREAD * threads, CPU_MAX_TILE_BYTES)
     return GPU_TILE_BYTES
 
 

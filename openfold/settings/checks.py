@@ -1,6 +1,6 @@
 """Refusing a config before any work is done with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -9,7 +9,7 @@ from openfold import config as config_file
 from openfold.errors import InputError, nearest
 from openfold.settings.keys import flatten, leaf_name, unknown_key
 from openfold.settings.legacy import RENAMED, accept_if_meaningless
-from openfold.settings.rules import RULES, check_value
+from openfold.settings.rules import RULES, SECTIONS, check_value
 
 
 def check_config(config: ConfigDict) -> None:
@@ -22,16 +22,26 @@ def check_config(config: ConfigDict) -> None:
         if key in defaults and leaf_name(key) in RULES:
             check_value(key, value)
         elif not accept_if_meaningless(key, value):
-            raise _misspelt_default(key) if key in defaults else unknown_key(key, defaults)
+            if key in defaults:
+                raise _misspelt_default(key, leaf_name(key), RULES)
+            raise unknown_key(key, defaults)
+    _check_sections(defaults)
     for conflict in _conflicts(settings):
         raise InputError(conflict)
 
 
-def _misspelt_default(key: str) -> InputError:
-    name = leaf_name(key)
+def _check_sections(settings: dict[str, Any]) -> None:
+    for key in settings:
+        for section in key.split(".")[:-1]:
+            if section not in SECTIONS:
+                raise _misspelt_default(key, section, SECTIONS)
+
+
+def _misspelt_default(key: str, part: str, valid: Iterable[str]) -> InputError:
+    closest = ".".join(nearest(part, valid) if name == part else name for name in key.split("."))
     return InputError(
         f"{config_file.__file__}: unknown setting {key!r}. Did you mean "
-        f"{key.removesuffix(name) + nearest(name, RULES)!r}? A new setting needs its range in "
+        f"{closest!r}? A new setting needs an entry in "
         "openfold/settings/rules.py."
     )
 

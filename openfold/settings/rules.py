@@ -96,6 +96,14 @@ _NAMES_BY_RULE = {
     _list_of("a list of residue indices", int): "exclude_residues",
 }
 RULES = {name: rule for rule, names in _NAMES_BY_RULE.items() for name in names.split()}
+_SECTION_NAMES = """
+    data block_delete_msa common masked_msa data_module data_loaders eval filters predict
+    supervised train ema finetune globals guard loss chain_center_of_mass distogram drmsd
+    experimentally_resolved fape backbone interface_backbone intra_chain_backbone sidechain
+    plddt_loss supervised_chi tm violation loss_scaler model evoformer_stack extra_msa
+    extra_msa_embedder extra_msa_stack heads lddt input_embedder recycling_embedder
+    structure_module template template_pair_stack template_pointwise_attention optimizer relax"""
+SECTIONS = frozenset(_SECTION_NAMES.split())
 
 
 def check_value(key: str, value: Any) -> None:

@@ -1,0 +1,199 @@
+import argparse
+import json
+import re
+
+import pytest
+
+from openfold import config as config_file
+from openfold.cli.options import add_config_arguments, config_from
+from openfold.config import PRESETS, assign, default_config, model_config
+from openfold.errors import InputError
+from openfold.settings.checks import check_config
+from openfold.settings.keys import flatten, leaf_name
+from openfold.settings.overrides import apply_overrides
+from openfold.settings.rules import RULES
+from openfold.settings.storage import config_differences, config_from_dict, config_to_dict
+
+
+def from_flags(*flags):
+    parser = argparse.ArgumentParser()
+    add_config_arguments(parser, "tiny")
+    return config_from(parser.parse_args([str(flag) for flag in flags]))
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_is_valid_and_survives_storage(name):
+    config = model_config(name, train=True)
+    check_config(config)
+    stored = json.loads(json.dumps(config_to_dict(config)))
+    assert config_differences(config, config_from_dict(stored)) == {}
+
+
+def test_every_rule_belongs_to_a_setting():
+    assert set(RULES) == set(map(leaf_name, flatten(default_config())))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("initial_training", "data.train.crop_size", 256),
+        ("initial_training", "data.predict.max_msa_clusters", 512),
+        ("initial_training", "globals.precision", "32"),
+        ("initial_training", "globals.blocks_per_ckpt", None),
+        ("finetuning", "data.train.max_extra_msa", 5120),
+        ("finetuning_no_templ_ptm", "data.common.use_templates", False),
+        ("finetuning_no_templ_ptm", "loss.tm.enabled", True),
+        ("model_2", "data.predict.max_extra_msa", 1024),
+        ("model_3_ptm", "data.predict.max_extra_msa", 5120),
+        ("model_4_multimer_v3", "data.predict.max_extra_msa", 1152),
+        (
+            "model_1_multimer_v2",
+            "model.template.template_pair_stack.fuse_projection_weights",
+            False,
+        ),
+        ("model_1_multimer_v3", "data.common.max_recycling_iters", 20),
+        ("multimer_finetuning", "data.common.max_recycling_iters", 3),
+        ("multimer_finetuning", "model.recycle_early_stop_tolerance", -1),
+        ("tiny", "model.template.enabled", True),
+    ],
+)
+def test_preset_values(name, key, value):
+    assert flatten(model_config(name))[key] == value
+
+
+def test_presets_that_do_not_exist():
+    with pytest.raises(InputError, match="ESM embeddings"):
+        model_config("seq_model_esm1b")
+    with pytest.raises(InputError, match="Did you mean 'finetuning'"):
+        model_config("finetunning")
+
+
+def test_linked_keys_move_together_within_one_config():
+    config, other = from_flags("--set", "model.evoformer_stack.c_z=24"), model_config("tiny")
+    assert config.globals.c_z == config.model.heads.distogram.c_z == 24 != other.globals.c_z
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("data.train.crop_sise=8", "Did you mean 'data.train.crop_size'"),
+        ("batch_size=2", "Did you mean 'data.data_module.data_loaders.batch_size'"),
+        ("data.train.crop_size=0", "data.train.crop_size is 0; it must be a whole number"),
+        ("data.train.crop_size=12.5", "whole number"),
+        ("data.train.crop_size=true", "whole number"),
+        ("optimizer.learning_rate=nan", "must be a number"),
+        ("optimizer.learning_rate=0,001", "must be a number"),
+        ("globals.dropout=maybe", "true or false"),
+        ("globals.backend=cuda", "'portable'"),
+        ("data.train", "expected KEY=VALUE"),
+        ("data.train=3", "Unknown setting"),
+        ("loss.tm.weight=1", "model.heads.tm.enabled is false"),
+        ("data.common.masked_msa.same_prob=0.9", "more than 1"),
+        ("data.eval.crop_size=64", "together"),
+        ("loss.distogram.min_bin=30", "must be below"),
+        ("globals.offload_activations=true", "blocks_per_ckpt"),
+        ("globals.is_multimer=true", "multimer features need 21"),
+        ("globals.seqemb_mode_enabled=true", "not implemented"),
+    ],
+)
+def test_bad_settings_are_refused(assignment, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        from_flags("--set", assignment)
+
+
+def test_values_as_people_type_them():
+    config = from_flags(
+        *["--set", "optimizer.learning_rate = 3e-4", "--set", "globals.dropout=False"],
+        *["--set", "optimizer.warmup_steps=1e3", "--set", "optimizer.clip_norm=None"],
+        *["--set", "globals.precision=bf16-mixed", "--set", "finetune.freeze=evoformer.*"],
+        *["--set", "loss.fape.weight=2", "--set", "loss.distogram.weight=.5"],
+    )
+    optimizer = config.optimizer
+    assert (optimizer.learning_rate, optimizer.warmup_steps, optimizer.clip_norm) == (
+        3e-4,
+        1000,
+        None,
+    )
+    assert (config.globals.dropout, config.globals.precision) == (False, "bf16")
+    assert config.finetune.freeze == ("evoformer.*",)
+    assert (config.loss.fape.weight, config.loss.distogram.weight) == (2, 0.5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_is_flat_or_nested_and_set_comes_last(tmp_path, encoding):
+    path = tmp_path / "overrides.json"
+    text = '{"data.train.crop_size": 10,\r\n "ema": {"decay": 0.5}, "globals.c_z": 4}'
+    path.write_text(text, encoding)
+    config = from_flags("--experiment_config_json", path, "--set", "globals.c_z=12")
+    assert (config.data.train.crop_size, config.ema.decay, config.globals.c_z) == (10, 0.5, 12)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"ema.decay": 0.5,}', "line 1"),
+        ("[1]", "expected a JSON object"),
+        ('{"ema.decay": 0.5, "ema.decay": 0.6}', "given twice"),
+        ('{"ema.decai": 0.5}', "Did you mean 'ema.decay'"),
+        ('{"format_version": 2}', "format version 2"),
+    ],
+)
+def test_bad_json_names_the_file(tmp_path, text, message):
+    path = tmp_path / "overrides.json"
+    path.write_text(text)
+    with pytest.raises(InputError, match=f"overrides.json.*{message}"):
+        from_flags("--experiment_config_json", path)
+
+
+def test_a_runs_config_serves_as_overrides(tmp_path):
+    wanted = model_config("tiny_multimer", train=True)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config_to_dict(wanted) | {"run": {"seed": 1}}))
+    assert config_differences(wanted, from_flags("--experiment_config_json", path)) == {}
+
+
+def test_a_config_stored_before_a_setting_existed_takes_its_default():
+    stored = config_to_dict(model_config("tiny"))
+    del stored["guard"]
+    assert config_from_dict(stored).guard == default_config().guard
+
+
+def test_old_keys_are_answered_in_one_line(caplog):
+    old = {"model.evoformer_stack.clear_cache_between_blocks": True, "data.train.clamp_prob": 0.5}
+    assert apply_overrides(model_config("tiny"), old).data.supervised.clamp_prob == 0.5
+    assert len(caplog.messages) == 2
+    assert "clear_cache_between_blocks has no effect" in caplog.messages[0]
+
+
+def test_keys_set_as_attributes_are_checked_when_the_model_is_built(caplog):
+    from openfold.model.model import AlphaFold
+
+    config = model_config("tiny")
+    assign(config, "model.structure_module.inf", 1e4)
+    config.model.evoformer_stack.clear_cache_between_blocks = True
+    config.globals.use_lma = True
+    assert AlphaFold(config).policy.backend == "portable"
+    assert len(caplog.messages) == 3 and "use_lma maps to the 'portable'" in caplog.text
+    config.model.evoformer_stack.no_block = 3
+    with pytest.raises(InputError, match=r"Did you mean 'model\.evoformer_stack\.no_blocks'"):
+        AlphaFold(config)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "hint"),
+    [
+        ('"batch_size": 1', '"batchsize": 2', "data.data_module.data_loaders.batch_size"),
+        ('"batch_size": 1', '"batch_size": 0', "1 or more"),
+        ('"data_loaders"', '"data_loader"', "data.data_module.data_loaders"),
+        ('"data.train.crop_size": 64', '"data.train.cropsize": 64', "data.train.crop_size"),
+    ],
+)
+def test_slips_in_config_py_itself(monkeypatch, right, wrong, hint):
+    with open(config_file.__file__, encoding="utf-8") as stream:
+        source = stream.read()
+    assert right in source
+    edited = {"__file__": config_file.__file__}
+    exec(source.replace(right, wrong), edited)
+    monkeypatch.setattr(config_file, "default_config", edited["default_config"])
+    with pytest.raises(InputError, match=re.escape(hint)):
+        check_config(edited["model_config"]("tiny"))
