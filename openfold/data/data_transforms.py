@@ -178,10 +178,10 @@ def nearest_neighbor_clusters(protein: Batch) -> Batch:
 def summarize_clusters(protein: Batch) -> Batch:
     """An extra row that is masked throughout is left out."""
     profile, deletion_mean = encoding.summarize_clusters(
-        *(
-            protein[name][None].long()
-            for name in ("msa", "deletion_matrix", "extra_msa", "extra_deletion_matrix")
-        ),
+        centres=protein["msa"][None],
+        centre_deletions=protein["deletion_matrix"][None].long(),
+        members=protein["extra_msa"][None],
+        member_deletions=protein["extra_deletion_matrix"][None].long(),
         clusters=protein["extra_cluster_assignment"][None],
         ties=(protein["extra_msa_mask"] != 0).any(dim=-1)[None],
         centre_divisor=protein["msa"].new_ones(1),
@@ -270,7 +270,8 @@ def make_fixed_size(
         NUM_TEMPLATES: num_templates,
     }
     for name in protein.keys() - {"extra_cluster_assignment"}:
-        value, padding = protein[name], []
+        value = protein[name]
+        padding: list[int] = []
         for axis, size in zip(shape_schema[name], value.shape, strict=True):
             padding[:0] = [0, (sizes.get(axis) or size) - size]
         protein[name] = torch.nn.functional.pad(value, padding)

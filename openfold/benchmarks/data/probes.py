@@ -99,15 +99,14 @@ def reading(root: Path, repeats: int) -> Figures:
         return figures | {"deepmind": f"not measured: install alphafold-colabfold ({error})"}
 
     def theirs() -> None:
+        mmcif.parse.cache_clear()  # it remembers its last results
         parsed = mmcif.parse(file_id=ENTRY, mmcif_string=structure.read_text())
         if parsed.mmcif_object is None:
             raise RuntimeError(f"DeepMind's parser refused {structure}: {parsed.errors}")
         parsers.parse_a3m(a3m.read_text())
         parsers.parse_stockholm(sto.read_text())
 
-    # Their parser remembers its last results.
-    uncached = getattr(mmcif.parse, "cache_clear", lambda: None)
-    figures["deepmind_ms"] = _median_ms(lambda: (uncached(), theirs()), repeats)
+    figures["deepmind_ms"] = _median_ms(theirs, repeats)
     return figures | {"speed_up": figures["deepmind_ms"] / figures["ours_ms"]}
 
 

@@ -48,7 +48,7 @@ def build_alignment(chains: Sequence[ChainData], config: ConfigDict) -> Alignmen
     unpaired: dict[int, Msa] = {}
     for copies, source, rows in zip(entities, sources, paired.T, strict=True):
         on_top = _rows_or_gaps(source, rows[: max(1, budget // 2)])
-        room = budget - np.count_nonzero((on_top.tokens != GAP).any(axis=1))
+        room = budget - int((on_top.tokens != GAP).any(axis=1).sum())
         rest = _without(chains[copies[0]].msa, source.tokens[rows[rows != ABSENT]], room)
         top |= dict.fromkeys(copies, on_top)
         unpaired |= dict.fromkeys(copies, rest)

@@ -50,7 +50,7 @@ def corrupt(
     count = len(from_profile)
     edges = np.cumsum([settings.uniform_prob, settings.profile_prob, settings.same_prob])
     choice = np.searchsorted(edges, rng.random(count), side="right")
-    options = [rng.integers(AMINO_ACIDS, size=count), from_profile, tokens[sites], MASK]
+    anything = rng.integers(AMINO_ACIDS, size=count)
     corrupted = tokens.copy()
-    corrupted[sites] = np.choose(choice, options)
+    corrupted[sites] = np.choose(choice, [anything, from_profile, tokens[sites], np.array(MASK)])
     return corrupted

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from ml_collections import ConfigDict
 
 from openfold.data.multimer.identity import chain_index, group_copies
-from openfold.data.records import ATOMS_PER_RESIDUE, GAP, ChainData
+from openfold.data.records import ATOMS_PER_RESIDUE, GAP, ChainData, Templates
 
 
 def random_subset(ranks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -37,7 +37,8 @@ def template_features(
 ) -> dict[str, np.ndarray]:
     """At least one slot, so that every rank runs the same graph; blank slots are masked."""
     # Copies share their sequence and so their templates.
-    source, chosen = {}, {}
+    source: dict[int, Templates] = {}
+    chosen: dict[int, list[int]] = {}
     for copies in group_copies(chains):
         templates = chains[copies[0]].templates
         source |= dict.fromkeys(copies, templates)
