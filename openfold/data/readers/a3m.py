@@ -16,6 +16,7 @@ from openfold.files import PathLike
 # ColabFold lists a complex's chains one after another, so a cut would lose the last ones.
 _MIN_COMPLEX_ROWS_PER_CHAIN = 50_000
 _ANNOTATIONS = (b"ss_dssp", b"ss_pred", b"ss_conf", b"sa_dssp", b"aa_dssp", b"aa_pred")
+_ANNOTATED = re.compile(rb">(?:ss|sa|aa)_")
 _COLABFOLD_HEADER = re.compile(rb"\s*#(\d+(?:,\d+)*)[ \t]+(\d+(?:,\d+)*)[ \t]*\n")
 _COMMENT = re.compile(rb"^[ \t]*[#;].*", re.MULTILINE)
 _INDENTED_HEADER = re.compile(rb"^[ \t]+>", re.MULTILINE)
@@ -23,6 +24,7 @@ _IGNORED = b" \t\n.*\x1a\xc2\xa0"
 _LOWER = string.ascii_lowercase.encode()
 _LEGAL = string.ascii_letters.encode() + b"-"
 _ROW_END = b"\0"
+_MARK_ILLEGAL = bytes(code if code in _LEGAL + _ROW_END else ord("?") for code in range(256))
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +130,8 @@ def _split_records(data: bytes, limit: int | None) -> tuple[list[bytes], list[by
     stray = _COMMENT.sub(b"", data[:start])
     if start == len(data):
         return [], [], stray
+    if pairs := _split_line_pairs(data[start:], limit):
+        return *pairs, stray
     records = data.split(b"\n>", -1 if limit is None else limit + len(_ANNOTATIONS) + 1)
     records = records[1:] if start else [records[0][1:], *records[1:]]
     if limit is not None:
@@ -137,17 +141,28 @@ def _split_records(data: bytes, limit: int | None) -> tuple[list[bytes], list[by
     return [part[0] for part in parts], [part[2] for part in parts], stray
 
 
+def _split_line_pairs(data: bytes, limit: int | None) -> tuple[list[bytes], list[bytes]] | None:
+    """The usual layout, a line for each header and each sequence, needs no loop over records."""
+    lines = data.split(b"\n", -1 if limit is None else 2 * limit)
+    rest = lines.pop()
+    headers = b"\n".join(lines[::2])
+    if len(lines) % 2 or rest[:1] not in b">" or _ANNOTATED.search(headers):
+        return None
+    names = headers[1:].split(b"\n>")
+    return (names, lines[1::2]) if 2 * len(names) == len(lines) else None
+
+
 def _to_arrays(headers: list[bytes], bodies: list[bytes]) -> AlignedRows | None:
     """All rows at once; None if one is broken."""
     text = _ROW_END.join([*bodies, b""])
-    others = text.translate(None, _LEGAL + _ROW_END)
-    if others.translate(None, _IGNORED):
-        return None
-    if others:
+    if any(character in text for character in _IGNORED):
         text = text.translate(None, _IGNORED)
     if text[: text.find(_ROW_END)].islower():
         text = text.upper()  # Without a match column, the case carries no meaning.
-    aligned = np.frombuffer(text.translate(None, _LOWER), np.uint8)
+    columns_text = text.translate(_MARK_ILLEGAL, _LOWER)
+    if b"?" in columns_text:
+        return None
+    aligned = np.frombuffer(columns_text, np.uint8)
     width, remainder = divmod(len(aligned) - len(bodies), len(bodies))
     if remainder or not width or aligned[width :: width + 1].any():
         return None
@@ -155,7 +170,7 @@ def _to_arrays(headers: list[bytes], bodies: list[bytes]) -> AlignedRows | None:
     cells, counts = count_runs(inserted - np.arange(len(inserted)))
     rows, columns = np.divmod(cells, width + 1)
     inside = columns < width
-    letters = np.ascontiguousarray(aligned.reshape(-1, width + 1)[:, :width])
+    letters = aligned.reshape(-1, width + 1)[:, :width]
     return AlignedRows(letters, (cells - rows)[inside], counts[inside], headers)
 
 

@@ -41,7 +41,7 @@ class _Rows:
 
     def select(self, rows: np.ndarray) -> _Rows:
         codes = None if self.codes is None else self.codes[rows]
-        return _Rows(self.letters[rows], self.deletions[rows], codes)
+        return _Rows(self.letters.take(rows, 0), self.deletions.take(rows, 0), codes)
 
 
 def read_msas(
@@ -61,10 +61,11 @@ def read_msas(
     msa = _merge(sequence, parts, max_rows)
     if not max_pairing_rows:
         return ChainMsas(msa, None, tuple(notes))
-    pairing = _paired_by_search(sequence, parts, max_pairing_rows) if main else None
-    if pairing is None and by_species:
+    parts = _paired_by_search(parts) if main else []
+    if not parts:
         parts = [p for file in by_species for p in _read(file, sequence, max_pairing_rows, notes)]
-        pairing = _merge(sequence, parts, max_pairing_rows, with_species=True)
+    # Equal rows stay here: they belong to different species, or have different partners.
+    pairing = _as_msa(_stack(sequence, parts)).select(slice(max_pairing_rows)) if parts else None
     return ChainMsas(msa, pairing, tuple(dict.fromkeys(notes)))
 
 
@@ -138,49 +139,45 @@ def _fit(rows: _Rows, match: Match, faults: int) -> _Rows:
     absent = match.places < 0
     letters, deletions = rows.letters[1:, match.places], rows.deletions[1:, match.places]
     letters[:, absent], deletions[:, absent] = GAP_LETTER, 0
-    return _Rows(letters, deletions, codes).select((letters != GAP_LETTER).any(axis=1))
+    return _Rows(letters, deletions, codes).select(np.flatnonzero((letters != GAP_LETTER).any(1)))
 
 
-def _with_query(sequence: str, parts: list[_Rows]) -> list[_Rows]:
-    letters = np.frombuffer(sequence.encode(), np.uint8)[None]
-    return [_Rows(letters, np.zeros_like(letters), np.zeros(1, np.uint64)), *parts]
-
-
-def _merge(sequence: str, parts: list[_Rows], max_rows: int, with_species: bool = False) -> Msa:
-    parts = _with_query(sequence, parts)
-    letters = np.ascontiguousarray(np.concatenate([part.letters for part in parts]))
-    first_with: dict[bytes, int] = {}
-    texts = letters.view(f"V{len(sequence)}")[:, 0].tolist()
-    firsts = np.array([first_with.setdefault(text, row) for row, text in enumerate(texts)])
-    if len(first_with) > max_rows:
-        depths = np.concatenate([np.arange(len(part.letters)) for part in parts])
-        in_turn = firsts[np.argsort(depths, kind="stable")]
-        turns = np.sort(np.unique(in_turn, return_index=True)[1])
-        kept = np.sort(in_turn[turns[:max_rows]])
-    else:
-        kept = np.flatnonzero(firsts == np.arange(len(firsts)))
-    deletions = np.concatenate([part.deletions for part in parts])
-    codes = (
-        np.concatenate([p.codes for p in parts if p.codes is not None]) if with_species else None
+def _stack(sequence: str, parts: list[_Rows]) -> _Rows:
+    """The chain's own sequence, then the parts."""
+    query = np.frombuffer(sequence.encode(), np.uint8)[None]
+    parts = [_Rows(query, np.zeros_like(query), np.zeros(1, np.uint64)), *parts]
+    codes = [part.codes for part in parts if part.codes is not None]
+    return _Rows(
+        np.ascontiguousarray(np.concatenate([part.letters for part in parts])),
+        np.concatenate([part.deletions for part in parts]),
+        np.concatenate(codes) if len(codes) == len(parts) else None,
     )
-    return _as_msa(_Rows(letters, deletions, codes).select(kept))
 
 
-def _paired_by_search(sequence: str, parts: list[_Rows], max_rows: int) -> Msa | None:
-    """Duplicates stay, since their partners differ."""
+def _merge(sequence: str, parts: list[_Rows], max_rows: int) -> Msa:
+    rows = _stack(sequence, parts)
+    texts = rows.letters.view(f"V{len(sequence)}")[:, 0].tolist()
+    first_with = dict(zip(reversed(texts), reversed(range(len(texts))), strict=True))
+    kept = np.fromiter(first_with.values(), np.int64)
+    if len(kept) > max_rows:
+        firsts = np.fromiter(map(first_with.__getitem__, texts), np.int64)
+        depths = np.concatenate([[0], *(np.arange(len(part.letters)) for part in parts)])
+        in_turn = firsts[np.argsort(depths, kind="stable")]
+        kept = in_turn[np.sort(np.unique(in_turn, return_index=True)[1])[:max_rows]]
+    return _as_msa(_Rows(rows.letters, rows.deletions).select(np.sort(kept)))
+
+
+def _paired_by_search(parts: list[_Rows]) -> list[_Rows]:
+    """The paired rows of the first part that has codes."""
     for part in parts:
         if part.codes is not None:
             has_residues = (part.letters != GAP_LETTER).any(axis=1)
-            rows = np.flatnonzero((part.codes > 0) & has_residues)[: max_rows - 1]
-            query, paired = _with_query(sequence, [part.select(rows)])
-            letters = np.concatenate([query.letters, paired.letters])
-            deletions = np.concatenate([query.deletions, paired.deletions])
-            return _as_msa(_Rows(letters, deletions, np.insert(part.codes[rows], 0, 0)))
-    return None
+            return [part.select(np.flatnonzero((part.codes > 0) & has_residues))]
+    return []
 
 
 def _as_msa(rows: _Rows) -> Msa:
-    tokens = np.frombuffer(bytearray(rows.letters).translate(ALIGNED_TOKENS), np.uint8)
+    tokens = np.frombuffer(bytearray(rows.letters.data).translate(ALIGNED_TOKENS), np.uint8)
     return Msa(tokens.reshape(rows.letters.shape), rows.deletions, rows.codes)
 
 

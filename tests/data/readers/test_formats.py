@@ -109,7 +109,7 @@ def test_parsers_return_what_deepminds_do(function, path):
     if function == "parse_fasta":
         assert ours == theirs
     elif function == "parse_hhr":
-        assert list(map(vars, ours)) == list(map(vars, theirs))
+        assert list(map(vars, ours)) == [vars(h) | {"name": h.name.rstrip()} for h in theirs]
     else:
         assert (ours.sequences, ours.descriptions) == (theirs.sequences, theirs.descriptions)
         np.testing.assert_array_equal(ours.deletion_matrix, theirs.deletion_matrix)

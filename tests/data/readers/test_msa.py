@@ -127,6 +127,8 @@ def test_species_codes(tmp_path):
     query, human, staph, unknown, human_again = found.pairing.species.tolist()
     assert query == unknown == 0 < staph < human == human_again
     assert len(found.msa) == 1
+    same = {"uniprot_hits.sto": sto(dict.fromkeys(["q", *names], SEQUENCE))}
+    assert len(read(tmp_path, same, max_pairing_rows=10).pairing) == 5
     assert read(tmp_path, files).pairing is None
     assert len(read(tmp_path, files, max_pairing_rows=3).pairing) == 3
 

@@ -44,7 +44,7 @@ def test_obsolete_entries_are_followed_to_the_end(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "# STOCKHOLM 1.0\n#=GS 1dna_B/1-4 DE mol:na length:4\n1dna_B/1-4 A0..GT\n1abc_A/3-6 MQa.I-\n",
+        "# STOCKHOLM 1.0\n#=GS 1dna_B/1-4 DE mol:na\n1dna_B/1-4 A0..GT\n1abc_A/3-6 MQa.I-\n",
         "# STOCKHOLM 1.0\nquery MQ--IF\n1abc_A/3-6 MQA-I-\n#=GC RF xx..xx\n//\n",
         ">1abc_A/3-6 mol:protein length:9\nMQa\nI-\n>1dna_B/1-4 mol:na length:4\nA0GT\n",
     ],
