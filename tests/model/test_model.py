@@ -133,7 +133,7 @@ def test_early_stopping_is_decided_for_each_sample():
     def predict(batch, tolerance):
         model.config.model.recycle_early_stop_tolerance = tolerance
         with torch.no_grad():
-            return model.eval()(batch)
+            return model.eval()({k: v for k, v in batch.items() if k != "true_msa"})
 
     model, first = build(mode="predict", passes=4)
     second = build(mode="predict", passes=4, seed=1)[1]
