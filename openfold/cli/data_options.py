@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 
 from openfold.cli.options import add_config_arguments, boolean, iso_date, positive_int
-from openfold.data.parallel import available_cores
+from openfold.data.loading.workers import available_cores
 from openfold.data.sources import DataSource, DataSources, Kind, default_cache_dir
 from openfold.errors import InputError
 

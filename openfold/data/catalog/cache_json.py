@@ -2,64 +2,73 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from openfold.data.cache.structures import EntryInfo
 from openfold.data.readers.lists import split_name
+from openfold.data.readers.typed_json import read_typed_json
 from openfold.errors import InputError
-from openfold.files import read_json, write_json
+from openfold.files import write_json
+
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_Sequence = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _Record(msgspec.Struct, gc=False):
+    """A chain's record has `seq`, an entry's the parallel lists."""
+
+    resolution: float | None = None
+    release_date: str | None = None
+    seq: _Sequence | None = None
+    cluster_size: int | None = None
+    entity_id: str | None = None
+    chain_ids: tuple[str, ...] = ()
+    seqs: tuple[_Sequence, ...] | None = None
+    cluster_sizes: tuple[int, ...] = ()
+    entity_ids: tuple[str, ...] = ()
 
 
 def read_cache_json(path: Path, structure_ids: Container[str]) -> dict[str, EntryInfo]:
     """Either cache, told by content. A key that is a whole file's id gives the chain id ""."""
-    content = read_json(path)
-    if not isinstance(content, dict):
-        raise InputError(f"{path}: expected a JSON object with a record for each chain or entry")
     entries: dict[str, EntryInfo] = {}
-    for key, record in content.items():
-        try:
-            if "seqs" in record:
-                entries[key.lower()] = _from_entry_record(record)
-            else:
-                _add_chain_record(entries, key, record, structure_ids)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(
-                f"{path}: the record of {key!r} is not one of chain_data_cache.json (seq, "
-                "resolution) or of mmcif_cache.json (chain_ids, seqs, resolution)"
-            ) from error
+    for key, record in _read_records(path).items():
+        if record.seq is not None:
+            entry_id, chain_id = split_name(key)
+            if entry_id not in structure_ids and key.lower() in structure_ids:
+                entry_id, chain_id = key.lower(), ""
+            if (info := entries.get(entry_id)) is None:
+                info = entries[entry_id] = EntryInfo(record.resolution, record.release_date)
+            info.sequences[chain_id] = record.seq
+            if record.cluster_size is not None:
+                info.cluster_sizes[chain_id] = record.cluster_size
+            if record.entity_id is not None:
+                info.entities[chain_id] = record.entity_id
+        elif record.seqs is not None and len(record.seqs) == len(record.chain_ids):
+            entries[key.lower()] = EntryInfo(
+                record.resolution,
+                record.release_date,
+                sequences=dict(zip(record.chain_ids, record.seqs, strict=True)),
+                entities=dict(zip(record.chain_ids, record.entity_ids, strict=False)),
+                cluster_sizes=dict(zip(record.chain_ids, record.cluster_sizes, strict=False)),
+            )
+        else:
+            raise InputError(f"{path}: {key!r} has neither 'seq' nor as many 'seqs' as 'chain_ids'")
     return entries
 
 
-def _new_info(record: dict[str, Any]) -> EntryInfo:
-    resolution = record.get("resolution")
-    return EntryInfo(None if resolution is None else float(resolution), record.get("release_date"))
+def read_release_dates(path: Path) -> dict[str, str]:
+    """The dates in ISO form of an mmcif_cache.json; any other is left to the structure file."""
+    dates = {key.lower(): record.release_date or "" for key, record in _read_records(path).items()}
+    return {key: text[:10] for key, text in dates.items() if _ISO_DATE.match(text)}
 
 
-def _from_entry_record(record: dict[str, Any]) -> EntryInfo:
-    info, chain_ids = _new_info(record), list(map(str, record["chain_ids"]))
-    info.sequences = dict(zip(chain_ids, map(str.upper, record["seqs"]), strict=True))
-    info.entities = dict(zip(chain_ids, record.get("entity_ids", ()), strict=False))
-    sizes = map(int, record.get("cluster_sizes", ()))
-    info.cluster_sizes = dict(zip(chain_ids, sizes, strict=False))
-    return info
-
-
-def _add_chain_record(
-    entries: dict[str, EntryInfo], key: str, record: dict[str, Any], structure_ids: Container[str]
-) -> None:
-    entry_id, chain_id = split_name(key)
-    if entry_id not in structure_ids and key.lower() in structure_ids:
-        entry_id, chain_id = key.lower(), ""
-    info = entries.get(entry_id)
-    if info is None:
-        info = entries[entry_id] = _new_info(record)
-    info.sequences[chain_id] = record["seq"].strip()
-    if "cluster_size" in record:
-        info.cluster_sizes[chain_id] = int(record["cluster_size"])
-    if "entity_id" in record:
-        info.entities[chain_id] = record["entity_id"]
+def _read_records(path: Path) -> dict[str, _Record]:
+    return read_typed_json(path, dict[str, _Record], "chain_data_cache.json or mmcif_cache.json")
 
 
 def write_chain_cache(path: Path, entries: dict[str, EntryInfo], names: list[str]) -> None:

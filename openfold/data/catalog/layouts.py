@@ -11,19 +11,25 @@ import os
 import re
 from collections.abc import Iterable
 from itertools import chain
-from operator import itemgetter
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from openfold.data.readers.alignment_files import alignment_stem
 from openfold.data.readers.blob import Blob
+from openfold.data.readers.typed_json import read_typed_json
 from openfold.errors import InputError
-from openfold.files import read_json
 
 # In order of preference. ProteinNet's .core is listed so that it can be refused with a reason.
 _STRUCTURE_RANK = {"cif": 0, "mmcif": 1, "pdb": 2, "ent": 3, "core": 4}
 _PREDICTION_SUFFIX = re.compile(r"_model_\d_(?:un)?relaxed$")
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_Span = tuple[str, _Size, _Size]
+_INDEX_SHAPE = 'an index, {name: {"db": file, "files": [[file name, offset, length], ...]}}'
+_SAMPLED_RECORDS = 200
 
 
 def pack_names(names: list[str]) -> np.ndarray:
@@ -56,57 +62,44 @@ class NameTable:
         return unpack_names(self.sorted)
 
 
+class _IndexRecord(msgspec.Struct):
+    db: str
+    files: list[_Span]
+
+
 class PackedFiles:
-    """Files that lie end to end in `.db` files, with a single or a super index."""
+    """Files that lie end to end in `.db` files, with a single or a super index.
+
+    The index stays JSON text, and only the record of a name that is asked for is decoded.
+    """
 
     def __init__(self, index_path: Path, folder: Path, lower_case: bool = False) -> None:
-        index = read_json(index_path)
-        try:
-            records = list(index.values())
-            single = index_path.with_suffix(".db").name
-            databases = [r["db"] if isinstance(r, dict) else single for r in records]
-            groups = [r["files"] if isinstance(r, dict) else r for r in records]
-            files = list(chain.from_iterable(groups))
-            self._starts = np.cumsum([0, *map(len, groups)])
-            self._file_names, self._files = _codes(list(map(itemgetter(0), files)))
-            self._spans = np.stack(
-                [np.fromiter(map(itemgetter(i), files), np.int64, len(files)) for i in (1, 2)], 1
-            )
-            database_names, self._databases = _codes(databases)
-            if (self._spans < 0).any():
-                raise ValueError("negative offset or length")
-        except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
-            raise InputError(
-                f'{index_path}: not an index. Expected {{name: {{"db": file, "files": '
-                "[[file name, offset, length], ...]}}"
-            ) from error
-        self._paths = [_database(index_path, folder, name) for name in unpack_names(database_names)]
+        self._index_path, self._folder = index_path, folder
+        index = read_typed_json(index_path, dict[str, msgspec.Raw], _INDEX_SHAPE)
+        self._records = b"".join(index.values())
+        self._starts = np.cumsum([0, *map(len, index.values())])
         self.table = NameTable([name.lower() for name in index] if lower_case else list(index))
+        # A sample finds a wrong kind of file or a missing shard before training starts.
+        for row in range(0, len(index), len(index) // _SAMPLED_RECORDS + 1):
+            self._blobs(row)
 
     def files(self, name: str) -> list[Blob]:
-        return [
-            Blob(
-                self._paths[self._databases[row]],
-                os.fsdecode(self._file_names[self._files[i]]),
-                (int(self._spans[i, 0]), int(self._spans[i, 1])),
-            )
-            for row in self.table.rows(name)
-            for i in range(self._starts[row], self._starts[row + 1])
-        ]
+        return [blob for row in self.table.rows(name) for blob in self._blobs(row)]
 
-
-def _codes(names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct names, and each name's number among them."""
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    codes = np.fromiter(map(numbers.__getitem__, names), np.int32, len(names))
-    return pack_names(list(numbers)), codes
-
-
-def _database(index_path: Path, folder: Path, name: str) -> str:
-    for place in (folder / name, index_path.parent / name):
-        if place.is_file():
-            return str(place)
-    raise InputError(f"{index_path}: names the database {name}, which is not in {folder}")
+    def _blobs(self, row: int) -> list[Blob]:
+        text = self._records[self._starts[row] : self._starts[row + 1]]
+        try:
+            record = msgspec.json.decode(text, type=_IndexRecord | list[_Span])
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InputError(f"{self._index_path}: expected {_INDEX_SHAPE} ({error})") from error
+        if isinstance(record, list):
+            record = _IndexRecord(self._index_path.with_suffix(".db").name, record)
+        for path in (self._folder / record.db, self._index_path.parent / record.db):
+            if path.is_file():
+                return [Blob(str(path), name, (start, size)) for name, start, size in record.files]
+        raise InputError(
+            f"{self._index_path}: names the database {record.db}, which is not in {self._folder}"
+        )
 
 
 class AlignmentFolders:

@@ -7,7 +7,8 @@ from pathlib import Path
 from openfold.data.cache.feature_cache import FeatureCache
 from openfold.data.cache.structures import EntryInfo, StructureLoader
 from openfold.data.catalog.layouts import Structures
-from openfold.data.parallel import available_cores, parallel_map
+from openfold.data.loading.workers import available_cores
+from openfold.data.parallel import parallel_map
 from openfold.errors import InputError
 
 _FILES_PER_WORKER = 200

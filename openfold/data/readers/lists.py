@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from openfold.data.readers.blob import Blob
 from openfold.errors import InputError
@@ -21,14 +20,17 @@ def split_name(name: str) -> tuple[str, str]:
     return (entry.lower(), chain) if separator else (name.lower(), "")
 
 
-def read_groups(path: PathLike) -> Iterator[list[str]]:
+def read_groups(path: PathLike) -> list[list[str]]:
     """The names on each line, split at white space or commas. A `#` starts a comment."""
-    blob = Blob.of(path)
+    blob, groups = Blob.of(path), []
     for number, line in enumerate(blob.lines(MAX_LIST_BYTES), 1):
         if "\0" in line:
             raise blob.error("this is not a text file", number)
         if names := line.partition("#")[0].translate(_SEPARATORS).split():
-            yield names
+            groups.append(names)
+    if not groups:
+        raise blob.error("lists no names")
+    return groups
 
 
 def read_names(path: PathLike) -> list[str]:

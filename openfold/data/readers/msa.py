@@ -81,7 +81,9 @@ def _read(file: AlignmentFile, sequence: str, max_rows: int, notes: list[str]) -
             found.append((match.mismatches + unpaired, match, rows))
             if truncated:
                 break
-    if queries and not found:
+    if not queries:
+        notes.append(f"{file.blob.name} is empty")
+    elif not found:
         raise file.blob.error(
             f"its query ({_shown(queries[0])}) is not the chain's sequence ({_shown(sequence)})"
         )

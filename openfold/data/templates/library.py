@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from dataclasses import astuple, dataclass, field
 from datetime import date
@@ -13,6 +12,7 @@ import numpy as np
 
 from openfold.data.cache.feature_cache import Entry, cache_key
 from openfold.data.cache.structures import StructureLoader
+from openfold.data.catalog.cache_json import read_release_dates
 from openfold.data.catalog.layouts import NameTable, Structures, pack_names
 from openfold.data.readers.alignment_files import Role, classify
 from openfold.data.readers.blob import Blob
@@ -23,9 +23,6 @@ from openfold.data.sources import TemplateSource
 from openfold.data.templates import placement as place
 from openfold.data.templates.placement import Cause, Placement, Rejected
 from openfold.errors import InputError
-from openfold.files import read_json
-
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 @dataclass(frozen=True)
@@ -164,10 +161,5 @@ def _to_entry(search: _Search) -> Entry:
 @lru_cache(maxsize=1)
 def _release_dates(path: Path | None, fingerprint: str | None) -> tuple[NameTable, np.ndarray]:
     """The fingerprint keeps this current, while the sets of a run share one reading."""
-    content = read_json(path) if path else {}
-    try:
-        dates = {key.lower(): record.get("release_date") or "" for key, record in content.items()}
-        dates = {key: text[:10] for key, text in dates.items() if _ISO_DATE.match(text)}
-    except (AttributeError, TypeError) as error:
-        raise InputError(f'{path}: expected {{id: {{"release_date": "YYYY-MM-DD"}}}}') from error
+    dates = read_release_dates(path) if path else {}
     return NameTable(list(dates)), pack_names(list(dates.values()))

@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import shutil
 from dataclasses import replace
@@ -12,7 +13,16 @@ from openfold.data.catalog.catalog import Drop
 from openfold.data.catalog.filters import monotonous_sequences
 from openfold.data.catalog.layouts import unpack_names
 from openfold.errors import InputError
-from tests.data.sample_files import OTHER, SEQUENCE, a3m, make_set, mmcif, settings, write
+from tests.data.sample_files import (
+    OTHER,
+    SAVED_FORMS,
+    SEQUENCE,
+    a3m,
+    make_set,
+    mmcif,
+    settings,
+    write,
+)
 
 CHAIN_RECORD = {"seq": SEQUENCE, "resolution": 2.0, "release_date": "2000-01-01"}
 
@@ -126,6 +136,19 @@ def test_either_cache_serves_either_model_and_spares_the_files(
     assert opened == ["3abc.cif"]
     assert (names(catalog), catalog.cluster_sizes.tolist()) == (["1abc_A", "3abc_A"], [7, 1])
     assert catalog.drops == {Drop.NO_RESOLUTION: ["2abc_A"]}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_the_way_a_cache_was_saved_changes_nothing(tmp_path, form):
+    records = {
+        "1abc_A": CHAIN_RECORD | {"cluster_size": 7},
+        "2abc_A": {"seq": "M", "resolution": math.nan},
+    }
+    cache = write(tmp_path / "c.json", SAVED_FORMS[form](json.dumps(records, indent=1)))
+    source = make_set(
+        tmp_path, {"1abc": {"A": SEQUENCE}, "2abc": {"A": OTHER}}, chain_cache_path=cache
+    )
+    assert cluster_sizes(source) == {"1abc_A": 7}
 
 
 def test_a_cache_that_lacks_a_chain_is_completed(tmp_path):

@@ -34,7 +34,9 @@ def test_content_decides_the_format(tmp_path):
         "c.a3m": a3m(SEQUENCE, third) + "\0",
         "d.a3m": "",
     }
-    assert rows_of(read(tmp_path, files).msa) == [SEQUENCE, first, second, third]
+    found = read(tmp_path, files)
+    assert rows_of(found.msa) == [SEQUENCE, first, second, third]
+    assert found.notes == ("d.a3m is empty",)
 
 
 def test_uniref_comes_first_and_duplicates_go(tmp_path):
