@@ -34,7 +34,8 @@ def audit_set(catalog: Catalog, reports: list[ChainReport] | None) -> dict[str, 
     }
     dropped = {name: cause for cause, names in catalog.drops.items() for name in names}
     rejected: Counter[str] = Counter()
-    mismatches, absent = {}, set()
+    mismatches = {}
+    absent: set[str] = set()
     for report in reports or ():
         if report.error:
             dropped[report.name] = report.error

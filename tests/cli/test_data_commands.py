@@ -10,13 +10,13 @@ from openfold.cli import check_data
 from openfold.cli.data_options import sources_from
 from openfold.cli.main import run_command
 from openfold.errors import InputError
-from tests.data.cache.test_cache import forbid_parsing
 from tests.data.sample_files import (
     OTHER,
     SEQUENCE,
     a3m,
     assert_same_chains,
     example_source,
+    forbid_parsing,
     hhr,
     load_all,
     make_set,

@@ -6,11 +6,14 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from openfold.config import model_config
+from openfold.data.cache import msas, structures
 from openfold.data.catalog.build import build_catalog
 from openfold.data.sources import DataSource
 from openfold.data.store import ChainStore
+from openfold.data.templates import library
 from openfold.np.residue_constants import restype_1to3
 from openfold.resources import EXAMPLE_DIR
 from openfold.settings.overrides import apply_overrides
@@ -151,6 +154,11 @@ def open_store(source, config=None):
 def load_all(source, config=None):
     store = open_store(source, config)
     return {store.catalog.name(i): store.load(i) for i in range(len(store.catalog))}
+
+
+def forbid_parsing(monkeypatch):
+    for module, name in ((msas, "classify"), (library, "classify"), (structures, "read_structure")):
+        monkeypatch.setattr(module, name, lambda *_: pytest.fail("parsed a cached file"))
 
 
 def assert_same_chains(ours, theirs):

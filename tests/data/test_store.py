@@ -3,12 +3,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from openfold.data.readers.fasta import read_fasta
 from openfold.data.sources import DataSource, TemplateSource
 from openfold.data.store import load_target
 from openfold.errors import InputError
+from openfold.np.residue_constants import MAP_HHBLITS_AATYPE_TO_OUR_AATYPE
 from tests.data.sample_files import (
     OTHER,
     SEQUENCE,
@@ -73,6 +75,16 @@ def test_a_colabfold_complex_drives_a_target(tmp_path):
     second, first = load_target(chains, tmp_path, None, settings(multimer=True), "job")
     assert first.pairing_msa.species.tolist() == second.pairing_msa.species.tolist()
     assert (len(first.pairing_msa), len(first.msa), len(second.msa)) == (6, 13, 15)
+
+
+def test_the_merged_msa_equals_alphafolds():
+    """The reference has AlphaFold's rows first, then made-up ones."""
+    raw = np.load(shared_path("reference/monomer.npz"))
+    chains = [("2q2k_A", str(raw["raw/sequence"]))]
+    msa = load_target(chains, shared_path("data/pdb_set/alignments"), None, settings())[0].msa
+    tokens = np.array(MAP_HHBLITS_AATYPE_TO_OUR_AATYPE)[raw["raw/msa"]]
+    np.testing.assert_array_equal(msa.tokens, tokens[:20])
+    np.testing.assert_array_equal(msa.deletions, raw["raw/deletion_matrix"][:20])
 
 
 def test_real_prediction_targets():

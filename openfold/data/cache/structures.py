@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,7 @@ def _to_entry(chain: ChainStructure) -> Entry:
 
 
 def _from_entry(entry: Entry) -> ChainStructure:
-    arrays = dict(entry.arrays)
+    arrays: dict[str, Any] = dict(entry.arrays)
     positions = np.zeros((*arrays["mask"].shape, 3), np.float32)
     positions.reshape(-1, 3)[np.flatnonzero(arrays["mask"])] = arrays.pop("atoms")
     return ChainStructure(positions=positions, **entry.facts, **arrays)

@@ -118,7 +118,7 @@ class AlignmentFolders:
 
     def files(self, name: str) -> list[Blob]:
         paths = (self._root / os.fsdecode(self._entries[row]) for row in self.table.rows(name))
-        found = ([path] if alignment_stem(path.name) else _within(path) for path in paths)
+        found = ([str(path)] if alignment_stem(path.name) else _within(path) for path in paths)
         return [Blob.of(path) for path in chain.from_iterable(found)]
 
 

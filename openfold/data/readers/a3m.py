@@ -96,7 +96,7 @@ def _alignment_texts(blob: Blob, max_rows: int | None) -> Iterator[_Text]:
                 limit = _row_limit(max_rows, len(_colabfold_header(part)[0]))
             text.parts.append(part)
             text.size += len(part)
-            text.headers += np.count_nonzero(codes[newlines[:-1] + 1] == ord(">"))
+            text.headers += int(np.count_nonzero(codes[newlines[:-1] + 1] == ord(">")))
             text.headers += part.startswith(b">")
             if text.size > MAX_ALIGNMENT_BYTES:
                 raise blob.error(f"the rows to keep pass {MAX_ALIGNMENT_BYTES:,} bytes, the limit")

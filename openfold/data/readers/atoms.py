@@ -39,7 +39,7 @@ def place_atoms(
     flat = gemmi.FlatStructure(structure)
     flat.strings_as_numbers = False
     coordinates, b_iso = flat.pos, flat.b_iso
-    slots = _slots(flat.atom_names, aatype[residue_of_atom])
+    slots = _slots(np.asarray(flat.atom_names), aatype[residue_of_atom])
     usable = (residue_of_atom >= 0) & (slots >= 0) & np.isfinite(coordinates.sum(axis=1))
     atoms = np.flatnonzero(usable)
     atoms = atoms[np.argsort(-flat.occ[atoms], kind="stable")]

@@ -39,7 +39,7 @@ def read_stockholm(file: PathLike | Blob, max_rows: int | None = None) -> Aligne
     for chunk in reader.blob.chunks():
         if not reader.can_skip(chunk) and reader.feed(chunk, line):
             break
-        line += np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
+        line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
     return reader.finish()
 
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from openfold.data.cache import feature_cache, msas, packs, structures
+from openfold.data.cache import feature_cache, packs
 from openfold.data.cache.feature_cache import cache_key
 from openfold.data.cache.packs import DiskPacks, MemoryPacks
-from openfold.data.templates import library
 from tests.data.sample_files import (
     OTHER,
     SEQUENCE,
     a3m,
     assert_same_chains,
     example_source,
+    forbid_parsing,
     hhr,
     load_all,
     make_set,
@@ -23,11 +23,6 @@ from tests.data.sample_files import (
     settings,
     write,
 )
-
-
-def forbid_parsing(monkeypatch):
-    for module, name in ((msas, "classify"), (library, "classify"), (structures, "read_structure")):
-        monkeypatch.setattr(module, name, lambda *_: pytest.fail("parsed a cached file"))
 
 
 def size_of(folder):
