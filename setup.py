@@ -18,6 +18,7 @@ REQUIRED = [
     "matplotlib>=3.8",
     "ml-collections>=1.0",
     "modelcif>=1.2",
+    "msgspec>=0.19",
     "numpy>=2.0",
     "pyhmmer>=0.12",
     "pytorch-lightning>=2.6,<3",
