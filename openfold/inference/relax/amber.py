@@ -41,7 +41,7 @@ def relax(protein: Protein, config: ConfigDict, platform: str | None = None) -> 
         raise InputError(f"{INSTALL_HINT} ({error})") from error
     _check_input(protein, config)
 
-    reasons = []
+    reasons: list[str] = []
     for name in platforms_to_try(platform):
         if reasons:
             logger.warning("Relaxation failed on %s. Trying the %s platform.", reasons[-1], name)
@@ -51,7 +51,14 @@ def relax(protein: Protein, config: ConfigDict, platform: str | None = None) -> 
             raise InputError(f"Relaxation failed: {error}") from error
         except Exception as error:  # OpenMM and PDBFixer meet bad geometry with errors of any type
             reasons.append(f"{name} ({type(error).__name__}: {str(error).strip()})")
-    raise InputError(f"Relaxation failed on {' and on '.join(reasons)}")
+    violating = violating_residues(protein)
+    hint = (
+        f" {violating.sum()} of its {len(violating)} residues have clashes or broken bonds; "
+        "the structure may be too distorted for a force field."
+        if violating.mean() > 0.5
+        else ""
+    )
+    raise InputError(f"Relaxation failed on {' and on '.join(reasons)}.{hint}")
 
 
 def _check_input(protein: Protein, config: ConfigDict) -> None:

@@ -13,6 +13,7 @@ from openmm import app, unit
 from pdbfixer import PDBFixer
 
 from openfold.errors import InputError
+from openfold.inference.relax.chirality import chirality_restraints
 from openfold.np import residue_constants as rc
 from openfold.np.protein import Protein
 
@@ -54,6 +55,7 @@ class Minimizer:
         self._restraints = self._new_restraints()
         system = force_field.createSystem(model.topology, constraints=app.HBonds)
         system.addForce(self._restraints)
+        system.addForce(chirality_restraints(model))
         # A context needs an integrator, though no dynamics are run.
         self._context = openmm.Context(system, openmm.VerletIntegrator(0.001), platform)
         self._context.setPositions(model.positions)

@@ -7,6 +7,7 @@ import gemmi
 import modelcif.reader
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from openfold.cli.main import run_command
 from openfold.config import model_config
@@ -92,6 +93,17 @@ def test_no_bond_spans_chains_gaps_or_unknown_residues(settings):
     assert (moved.max(-1) > 0).tolist() == [True, True, False, *[True] * 4, False, True, True]
 
 
+@pytest.mark.slow
+def test_untangling_clashes_makes_no_d_amino_acid(settings):
+    protein, rng = protein_of([part(haemoglobin()[0], slice(3, 13))]), np.random.default_rng(4)
+    ca = protein.atom_positions[:, 1:2]
+    turns = Rotation.from_rotvec(rng.normal(0, 0.5, (10, 3))).as_matrix()
+    tangled = (protein.atom_positions - ca) @ turns + 0.8 * ca + rng.normal(0, 0.5, ca.shape)
+    relaxed = relax(replace(protein, atom_positions=tangled), settings).atom_positions
+    neighbours = [atom_order[name] for name in ("N", "C", "CB")]
+    assert np.linalg.det(relaxed[:, neighbours] - relaxed[:, 1:2]).min() > 1.5
+
+
 def test_a_missing_platform_is_explained_and_the_cpu_takes_over(settings, caplog):
     loaded = [
         openmm.Platform.getPlatform(i).getName() for i in range(openmm.Platform.getNumPlatforms())
@@ -104,6 +116,7 @@ def test_a_missing_platform_is_explained_and_the_cpu_takes_over(settings, caplog
     assert not violating_residues(relaxed).any()
 
 
+@pytest.mark.slow
 def test_a_result_with_more_violations_is_refused(settings):
     settings.stiffness, settings.max_outer_iterations = 300.0, 1
     # Bonds to an unknown residue are never violations, but they do tear at its neighbours.
@@ -175,6 +188,7 @@ def test_a_failure_explains_itself_keeps_the_file_and_spares_the_others(tmp_path
     assert run_command("relax", list(map(str, before))) == 1
     messages = capsys.readouterr().err
     assert "collapsed.pdb: Relaxation failed on CPU (" in messages
+    assert "5 of its 5 residues have clashes or broken bonds" in messages
     assert "modified.pdb: residue TPO A 5" in messages
     assert "empty.pdb: holds no atoms" in messages
     assert {path: path.read_bytes() for path in before} == before
