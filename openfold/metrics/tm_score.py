@@ -86,7 +86,8 @@ def _search(predicted: Points, true: Points, d0: float) -> Iterator[np.ndarray]:
     yield (start := _distances(predicted, true, _fragments(len(true))))
     fewest = min(_FEWEST_FITTED, len(true))
     for cutoff in (float(np.clip(d0, 4.5, 8.0)) + 1, 4.0, 2.0, 1.0):
-        distances, tried = start, set()
+        distances = start
+        tried: set[bytes] = set()
         for _ in range(_ROUNDS):
             enough = np.partition(distances, fewest - 1, axis=-1)[:, fewest - 1 : fewest]
             close = {row.tobytes(): row for row in distances <= np.maximum(cutoff, enough)}

@@ -1,6 +1,7 @@
 """Plots of one prediction: pLDDT, predicted aligned error and MSA coverage."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -23,7 +24,9 @@ _WIDE, _SQUARE = (6.4, 3.0), (5.2, 4.5)
 def confidence_plots(name: str, prediction: Prediction) -> dict[str, bytes]:
     """PNG images by kind: "plddt", and "pae" and "coverage" where there is something to show."""
     name, borders = one_line(name, 30), chain_borders(prediction)
-    plots = [("plddt", "confidence per residue", _draw_plddt, prediction.plddt, _WIDE)]
+    plots: list[tuple[str, str, Callable[..., None], np.ndarray, tuple[float, float]]] = [
+        ("plddt", "confidence per residue", _draw_plddt, prediction.plddt, _WIDE)
+    ]
     if prediction.pae is not None:
         plots.append(("pae", "predicted aligned error", draw_pae, prediction.pae, _SQUARE))
     if prediction.msa is not None and len(prediction.msa):

@@ -51,12 +51,12 @@ _METRICS = {
     "data_wait_share": _Metric(_SPEED, "Time spent waiting for data (%)", 0.01),
     "peak_memory_bytes": _Metric(_SPEED, "Peak memory (GiB)", 2**30),
     "skipped_chains": _Metric(_SPEED, "Skipped chains"),
-    "chains": _Metric(_SPEED, "Samples validated"),
 }
 _CARDS = {
     "train/loss": "Training loss",
     "train/lddt_ca": "Training lDDT-Cα",
     "val/lddt_ca": "Validation lDDT-Cα",
+    "val/chains": "Samples validated",
     "train/skipped_steps": "Skipped steps",
     "train/samples_per_second": "Samples per second",
 }
@@ -102,7 +102,7 @@ def _cards(history: dict[str, Series], last_step: float) -> dict[str, str]:
 
 def _sections(history: dict[str, Series], last_step: float) -> dict[str, list[Chart]]:
     logged = [name.partition("/") for name in history]
-    terms = sorted({key for split, _, key in logged if split in _SPLITS} - set(_METRICS))
+    terms = sorted({key for split, _, key in logged if split in _SPLITS} - {*_METRICS, "chains"})
     sections: dict[str, list[Chart]] = {section: [] for section in _SECTIONS}
     for key, metric in (_METRICS | {term: _Metric(_LOSSES, term) for term in terms}).items():
         curves = [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from openfold.errors import InputError
-from openfold.files import atomic_write, read_json
+from openfold.files import atomic_write
 from openfold.np.prediction import Prediction
 from openfold.np.residue_constants import aatype_to_str_sequence
 
@@ -38,19 +38,6 @@ def write_scores(prediction: Prediction, path: str | Path) -> None:
         raise InputError(f"{path}: not written, as some scores are not finite") from None
     with atomic_write(path, "w") as file:
         file.write(text + "\n")
-
-
-def read_scores(path: str | Path) -> dict[str, Any]:
-    scores = read_json(path)
-    version = scores.get("openfold_format") if isinstance(scores, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{path}: not an OpenFold scores file")
-    if version > SCORES_FORMAT:
-        raise InputError(
-            f"{path}: scores format {version} is newer than this OpenFold reads "
-            f"({SCORES_FORMAT}); upgrade OpenFold"
-        )
-    return scores
 
 
 def describe_chains(prediction: Prediction) -> list[dict[str, Any]]:

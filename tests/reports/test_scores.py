@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from openfold.errors import InputError
-from openfold.reports.scores import read_scores, write_scores
+from openfold.reports.scores import write_scores
 from openfold.reports.text import write_csv
 from tests.reports.example_predictions import MARKUP, haemoglobin, part, prediction_of
 
@@ -20,7 +20,7 @@ def prediction():
 
 def test_scores_hold_all_that_was_predicted(prediction, tmp_path):
     write_scores(prediction, path := tmp_path / "scores.json")
-    scores = read_scores(path)
+    scores = json.loads(path.read_text())
     np.testing.assert_allclose(scores.pop("pae"), prediction.pae, atol=0.005)
     np.testing.assert_allclose(scores.pop("plddt"), prediction.plddt, atol=0.005)
     assert scores == {
@@ -42,22 +42,15 @@ def test_scores_hold_all_that_was_predicted(prediction, tmp_path):
 
 def test_scores_without_a_head_are_null(prediction, tmp_path):
     write_scores(replace(prediction, pae=None, ptm=None, iptm=None), path := tmp_path / "s.json")
-    assert [read_scores(path)[key] for key in ("pae", "max_pae", "ptm", "iptm")] == [None] * 4
+    assert [json.loads(path.read_text())[key] for key in ("pae", "max_pae", "ptm", "iptm")] == [
+        None
+    ] * 4
 
 
 def test_invalid_json_is_never_written(prediction, tmp_path):
     with pytest.raises(InputError, match="not finite"):
         write_scores(replace(prediction, ptm=float("nan")), tmp_path / "scores.json")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("content", "message"), [({"openfold_format": 2}, "newer"), ([1], "not an OpenFold scores")]
-)
-def test_other_formats_are_refused(tmp_path, content, message):
-    (path := tmp_path / "scores.json").write_text(json.dumps(content))
-    with pytest.raises(InputError, match=message):
-        read_scores(path)
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "\r\n=1"])

@@ -26,16 +26,16 @@ def evaluate_files(
 
     A prediction's true structure is the one with the longest name that starts its own, and a
     chain id may follow: `1abc_A_model_1.pdb` is scored against `1abc_A.pdb`, or else against
-    chain A of `1abc.cif`. Two single files are scored whatever their names.
+    chain A of `1abc.cif`. A single true file that no name matches serves for every prediction.
     """
     # Of two formats of one entry, mmCIF sorts first and is kept.
     truths = {_stem(path).lower(): path for path in reversed(_structure_files(structures))}
     evaluation, orphans = Evaluation(predictions), []
-    for path in _structure_files(predictions):
+    matches = {path: _find_truth(_stem(path), truths) for path in _structure_files(predictions)}
+    if structures.is_file() and not any(truth for truth, _ in matches.values()):
+        matches = dict.fromkeys(matches, (structures, ""))
+    for path, (truth, rest) in matches.items():
         name = path.name if path == predictions else path.relative_to(predictions).as_posix()
-        truth, rest = _find_truth(_stem(path), truths)
-        if predictions.is_file() and structures.is_file():
-            truth = structures
         if truth is None:
             orphans.append(name)
         elif has_listed_part(_stem(truth), targets):

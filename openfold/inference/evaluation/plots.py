@@ -71,5 +71,5 @@ def _draw_losses(axes: Axes, comparison: Comparison) -> None:
     axes.barh(range(len(worst)), changes, color=np.where(changes < 0, RED, BLUE).tolist())
     axes.set_yticks(range(len(worst)), [one_line(str(comparison.items[i]), 28) for i in worst])
     axes.axvline(0, color=INK, linewidth=1)
-    axes.set(ylim=(_MOST_BARS - 0.4, -0.6), title=f"The {comparison.level} that gained least")
+    axes.set(ylim=(_MOST_BARS - 0.4, -0.6), title=f"The {comparison.level} that fared worst")
     axes.set_xlabel(f"Change in {_PLOTTED[comparison.level, comparison.metric]}")

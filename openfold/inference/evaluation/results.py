@@ -62,7 +62,7 @@ def write_results(
         else:
             (folder / f"{name}.csv").unlink(missing_ok=True)
 
-    title = " against ".join(one_line(e.source.name, 36) for e in evaluations)
+    title = " against ".join(one_line(str(e.source))[-38:] for e in evaluations)
     replace_image(folder / "scores.png", spread_plot(title, sets))
     headlines = _headlines(comparisons)
     replace_image(

@@ -77,6 +77,16 @@ def test_a_listed_chain_is_found_in_a_prediction_that_does_not_name_it(fragments
     )
 
 
+def test_a_single_true_file_serves_its_namesakes_or_else_all(fragments):
+    evaluation = evaluate_files(fragments / "old", fragments / "true/t2.cif")
+    assert ([s.prediction for s in evaluation.scores], evaluation.failures) == (
+        ["t2_A_model_1.pdb"],
+        [],
+    )
+    whole = save(haemoglobin()[:1], fragments / "native.pdb")
+    assert [s.target for s in evaluate_files(fragments / "old", whole).scores] == ["native"] * 6
+
+
 def test_bad_files_are_named_and_the_rest_are_scored(fragments, caplog):
     (fragments / "old/t0_A_model_1.pdb").write_text("garbage")
     shutil.copy(fragments / "old/t1_A_model_1.pdb", fragments / "old/t5_wrong.pdb")
@@ -87,6 +97,7 @@ def test_bad_files_are_named_and_the_rest_are_scored(fragments, caplog):
     assert "starts theirs (1): t11.pdb" in caplog.text
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_repeats_count_once(tmp_path):
     name = '=HYPERLINK("x"),$\\bad{$<b>'
     alpha, beta = (part(chain, slice(30)) for chain in haemoglobin())

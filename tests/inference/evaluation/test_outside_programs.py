@@ -73,6 +73,7 @@ def test_tm_score_matches_tmalign_where_the_fold_is_right(tmp_path):
     assert score.metrics["tm_score"] == pytest.approx(number_after("TM-score", report), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoy", ["close", "wrong", "hinged"])
 def test_lddt_matches_biotite(decoy):
     structure = require_module("biotite.structure")
