@@ -39,7 +39,7 @@ def fit_training(
     """
     planner = Planner(config, device.type, layout)
     budget = budget or device_budget(device, planner.layout.local_ranks)
-    policy = fastest_policy(planner, budget, keep_checkpointing)
+    policy = _fastest_policy(planner, budget, keep_checkpointing)
     if policy is None:
         _refuse(planner, _choices(planner, keep_checkpointing)[-1], budget)
     blocks = config.model.evoformer_stack.no_blocks
@@ -63,11 +63,11 @@ def _choices(planner: Planner, keep_checkpointing: bool) -> list[ExecutionPolicy
     uncropped = not (data.crop and data.crop_size)  # no bound on a step, so stay lean
     if keep_checkpointing or not is_default or given.offload_activations or uncropped:
         return planner.tile_sizes(given)
-    return [policy for name, policy in planner.levels().items() if name != "half"]
+    return list(planner.levels().values())
 
 
-def fastest_policy(
-    planner: Planner, budget: int, keep_checkpointing: bool = False
+def _fastest_policy(
+    planner: Planner, budget: int, keep_checkpointing: bool
 ) -> ExecutionPolicy | None:
     shape, choices = training_shape(planner), _choices(planner, keep_checkpointing)
     policy = next((choice for choice in choices if planner.fits(choice, shape, budget)), None)

@@ -15,9 +15,12 @@ USABLE_HOST_SHARE = 0.7
 def device_budget(device: torch.device, local_ranks: int = 1) -> int:
     """The bytes that one rank's tensors may take. Ranks on CPUs share their node's memory."""
     if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        return int(USABLE_SHARE * total) - CUDA_CONTEXT_BYTES
+        return usable_gpu_memory(torch.cuda.get_device_properties(device).total_memory)
     return int(USABLE_HOST_SHARE * host_memory()) // local_ranks
+
+
+def usable_gpu_memory(total: int) -> int:
+    return int(USABLE_SHARE * total) - CUDA_CONTEXT_BYTES
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -2,12 +2,20 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def size_of(*tensors: Tensor) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def trainable_bytes(module: nn.Module) -> int:
+    return size_of(*(p for p in module.parameters() if p.requires_grad))
 
 
 class TensorMeter(TorchDispatchMode):
@@ -21,14 +29,14 @@ class TensorMeter(TorchDispatchMode):
         self.calls = 0
         self.live = 0
         self.peak = 0
-        self.gradients = 0  # of parameters; not part of `live` or `peak`
+        self.gradients = 0  # bytes that the caller has set apart from `live`
         self.peak_with_gradients = 0
         self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # only fake tensors are asked this way, and often
+            return args[0].fake_device
         result = func(*args, **(kwargs or {}))
-        if func.namespace == "prim":  # a fake tensor being asked for its device
-            return result
         self.calls += 1
         if not (func.is_view or func._schema.is_mutable):
             inputs = {id(x.untyped_storage()) for x in args if isinstance(x, Tensor)}
@@ -48,17 +56,6 @@ class TensorMeter(TorchDispatchMode):
 
     def _release(self, key: int) -> None:
         self.live -= self._sizes.pop(key, 0)
-
-    def set_gradients_apart(self, parameters: Iterable[Tensor]) -> None:
-        """Discard each gradient as it arrives, and count its bytes under `gradients`."""
-
-        def move(parameter: Tensor) -> None:
-            parameter.grad = None
-            self.gradients += parameter.numel() * parameter.element_size()
-
-        for parameter in parameters:
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(move)
 
 
 def allocator_peak(work: Callable[[], object], device: torch.device) -> int:

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from openfold.memory.bound import activation_bound
 from openfold.memory.layout import Footprint, Layout, training_state
 from openfold.memory.synthetic import Shape
-from openfold.memory.trace import Trace, parameter_bytes, policy_on, trace
+from openfold.memory.trace import Trace, Tracer, parameter_bytes, policy_on
 from openfold.ops.policy import LEAN_TILE_BYTES, ExecutionPolicy
 
 SMALL_TILE_BYTES = 4 * LEAN_TILE_BYTES
@@ -40,6 +41,10 @@ class Planner:
             return Footprint(parameters)
         return training_state(self.layout, parameters, trained, self.device_type)
 
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self.config, self.device_type, train=self.mode == "train")
+
     def shape(self, residues: int) -> Shape:
         loaders = self.config.data.data_module.data_loaders
         batch_size = 1 if self.mode == "predict" else loaders.batch_size
@@ -47,8 +52,7 @@ class Planner:
 
     def trace(self, policy: ExecutionPolicy, shape: Shape) -> Trace:
         if (policy, shape) not in self._traces:
-            found = trace(self.config, policy, shape, self.device_type, train=self.mode == "train")
-            self._traces[policy, shape] = found
+            self._traces[policy, shape] = self._tracer.trace(policy, shape)
         return self._traces[policy, shape]
 
     def footprint(self, policy: ExecutionPolicy, shape: Shape) -> Footprint:
@@ -91,13 +95,12 @@ class Planner:
         return [policy, *(replace(policy, tile_bytes=size) for size in sizes if size < usual)]
 
     def levels(self) -> dict[str, ExecutionPolicy]:
-        """The levels of checkpointing, from the fastest to the leanest."""
+        """The levels of checkpointing, from the fastest to the leanest.
+
+        Between the first two, the peak falls evenly with each block that is checkpointed.
+        """
         every_block, *smaller = self.tile_sizes(self.checkpointing(1))
-        levels = {
-            "none": self.checkpointing(0),
-            "half": self.checkpointing(0.5),
-            "all": every_block,
-        }
+        levels = {"none": self.checkpointing(0), "all": every_block}
         if self.device_type != "cpu":  # a CPU has nowhere to offload to, and small tiles already
             leanest = smaller[0] if smaller else every_block
             if smaller:
@@ -128,25 +131,34 @@ class Planner:
 
 
 def largest_size(need: Callable[[int], int], start: int, room: int) -> int | None:
-    """The largest multiple of `SIZE_STEP` whose `need` is within `room`.
+    """The largest multiple of `SIZE_STEP` whose `need` is within `room`, to about 2%.
 
-    A trace takes seconds, so each guess follows a power law through the last two, and the search
-    ends in three or four. The answer was traced, and so was the size above it.
+    A trace takes seconds, so each guess comes from a curve through the sizes already tried, and
+    two or three are enough. The answer is always one that was found to fit.
     """
     if room <= 0:
         return None
-    fitting, too_large = 0, math.inf
-    size, exponent = start, 1.7
-    needed = max(1, need(size))
+    fitting, too_large, size = 0, math.inf, start
+    tried = [(0, 0)]
     while True:
-        if needed <= room:
+        tried.append((size, max(1, need(size))))
+        if tried[-1][1] <= room:
             fitting = size // SIZE_STEP * SIZE_STEP
         else:
             too_large = -(-size // SIZE_STEP) * SIZE_STEP
-        if too_large - fitting <= SIZE_STEP:
+        guess = _size_at(tried[-3:], room) // SIZE_STEP * SIZE_STEP
+        close = len(tried) > 2 and fitting == size and guess <= 1.02 * size
+        if close or too_large - fitting <= SIZE_STEP:
             return fitting or None
-        guess = size * min((room / needed) ** (1 / exponent), 16) // SIZE_STEP * SIZE_STEP
-        last_size, last_needed = size, needed
         size = int(min(max(guess, fitting + SIZE_STEP), too_large - SIZE_STEP))
-        needed = max(1, need(size))
-        exponent = max(0.1, math.log(needed / last_needed) / math.log(size / last_size))
+
+
+def _size_at(tried: list[tuple[int, int]], room: int) -> float:
+    """Where the parabola through three points reaches `room`; failing that, a power law."""
+    size, needed = tried[-1]
+    roots = []
+    if len(tried) == 3:
+        sizes, needs = np.array(tried, float).T
+        curve = np.polynomial.Polynomial.fit(sizes, needs - room, 2)
+        roots = [r.real for r in curve.roots() if not r.imag and curve.deriv()(r.real) > 0]
+    return min(roots[0] if roots else size * (room / needed) ** (1 / 1.6), 16 * size)

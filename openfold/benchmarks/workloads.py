@@ -1,0 +1,164 @@
+"""The work that is measured. Each builder makes the network and inputs, and returns one run."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from openfold.benchmarks.case import PEER, PEER_INSTALL, Case
+from openfold.config import model_config
+from openfold.errors import InputError
+from openfold.features import Batch, pad_and_stack
+from openfold.memory.synthetic import Shape, synthetic_batch
+from openfold.model.evoformer import EvoformerStack
+from openfold.model.model import AlphaFold
+from openfold.ops.policy import ExecutionPolicy, set_policy
+from openfold.ops.precision import compute_precision
+from openfold.settings.overrides import apply_overrides
+from openfold.training.ema import WeightAverage
+from openfold.training.objective import Objective
+from openfold.training.optimizer import GatedAdam, squared_norm
+
+Run = Callable[[], None]
+SHORT_CHAINS = (40, 48, 56, 64)
+EXTRA_ROWS_PER_CLUSTER = 4
+
+
+def config_for(case: Case) -> ConfigDict:
+    """A block stores its activations. The others checkpoint, as `train=True` sets it."""
+    settings = {
+        "globals.precision": case.precision,
+        "globals.backend": case.backend,
+        "globals.dropout": case.dropout,
+        "globals.compile": case.compile,
+    }
+    if case.work in ("batched", "singly"):
+        return apply_overrides(model_config("tiny"), settings)
+    settings |= {
+        "model.evoformer_stack.no_blocks": case.blocks,
+        "data.train.crop_size": case.residues,
+        "data.train.max_msa_clusters": case.rows,
+        "data.train.max_extra_msa": EXTRA_ROWS_PER_CLUSTER * case.rows,
+        "data.common.max_recycling_iters": 0,
+    }
+    train = case.work in ("stack", "step") and case.backend != "reference"
+    return apply_overrides(model_config("finetuning_ptm", train=train), settings)
+
+
+def policy_for(case: Case, config: ConfigDict) -> ExecutionPolicy:
+    return replace(ExecutionPolicy.from_config(config.globals), tile_bytes=case.tile_bytes)
+
+
+def build(case: Case) -> Run:
+    config = config_for(case)
+    if case.work in ("block", "stack", "inference"):
+        return _evoformer_run(case, config)
+    step = TrainingStep(config, policy_for(case, config), case.device)
+    if case.work == "step":
+        return partial(step, _batch(config, case.residues, case.device))
+    batches = [_batch(config, length, case.device) for length in SHORT_CHAINS]
+    if case.work == "batched":
+        batches = [pad_and_stack([{k: v[0] for k, v in b.items()} for b in batches])]
+
+    def run() -> None:
+        for batch in batches:
+            step(batch)
+
+    return run
+
+
+def _batch(config: ConfigDict, residues: int, device: str) -> Batch:
+    shape = Shape.largest(config, "train", residues)
+    return synthetic_batch(config, shape, labels=True, device=device)
+
+
+class TrainingStep:
+    """What the trainer does with a batch: losses, metrics, clipping, Adam and the average."""
+
+    def __init__(self, config: ConfigDict, policy: ExecutionPolicy, device: str) -> None:
+        with torch.device(device):
+            model = _fill_zeros_(AlphaFold(config))
+        set_policy(model, policy)
+        self.objective = Objective(model, config)
+        self.average = WeightAverage(model, config.ema.decay)
+        self.optimizer = GatedAdam(model.parameters(), config.optimizer)
+        self.optimizer.reset_state(0)
+        limit = config.optimizer.clip_norm
+        self.optimizer.gate = lambda grads: (
+            limit / max(limit, squared_norm(grads or []).item() ** 0.5)
+        )
+        self.optimizer.set_rate(1e-6)  # random labels must not drive the numbers out of range
+
+    def __call__(self, batch: Batch) -> None:
+        self.objective(batch)[0].backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.average.update()
+
+
+@torch.no_grad()
+def _fill_zeros_(model: nn.Module) -> nn.Module:
+    """Layers that start at zero would leave most gradients zero, unlike in a real run."""
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            parameter.normal_(std=0.5 / parameter.shape[-1] ** 0.5)
+    return model
+
+
+def _evoformer_run(case: Case, config: ConfigDict) -> Run:
+    settings, policy = config.model.evoformer_stack, policy_for(case, config)
+    device, train = torch.device(case.device), case.work != "inference"
+    options: dict[str, object] = {}
+    with device:
+        if case.implementation == PEER:
+            stack = _peer_stack(case, settings, policy)
+            options = {"chunk_size": case.chunk_size, "inplace_safe": not train}
+        else:
+            stack = EvoformerStack(**settings)
+            set_policy(stack, policy)
+        _fill_zeros_(stack).train(train)
+        m = torch.randn(1, case.rows, case.residues, settings.c_m, dtype=policy.compute_dtype)
+        z = torch.randn(1, case.residues, case.residues, settings.c_z, dtype=m.dtype)
+    masks = {"msa_mask": m.new_ones(m.shape[:-1]), "pair_mask": z.new_ones(z.shape[:-1])}
+    upstream = [torch.randn_like(x) for x in (m, z)] if train else []
+
+    def forward(*state: Tensor) -> tuple[Tensor, ...]:
+        with compute_precision(policy, device):
+            return stack(*state, **masks, **options)[:2]
+
+    def learn() -> None:
+        outputs = forward(m.detach().requires_grad_(), z.detach().requires_grad_())
+        torch.autograd.backward(outputs, upstream)
+        stack.zero_grad()
+
+    @torch.no_grad()
+    def predict() -> None:
+        # Ours copies its inputs before it works in place, so the peer gets copies too.
+        forward(*(x.clone() if case.implementation == PEER else x for x in (m, z)))
+
+    return learn if train else predict
+
+
+def _peer_stack(case: Case, settings: ConfigDict, policy: ExecutionPolicy) -> nn.Module:
+    if case.peer_folder:
+        sys.path.append(case.peer_folder)
+    try:
+        from openfold3.core.model.latent.evoformer import EvoformerStack as PeerStack
+    except ImportError as error:
+        raise InputError(
+            f"The peer cannot be imported ({error}). Install it into a folder with "
+            f"'{PEER_INSTALL}', and pass --peer DIR."
+        ) from None
+    dropout = {} if case.dropout else {"msa_dropout": 0.0, "pair_dropout": 0.0}
+    return PeerStack(
+        **(settings.to_dict() | dropout),
+        transition_type="relu",
+        blocks_per_ckpt=policy.blocks_per_ckpt,
+        use_reentrant=False,
+        inf=1e4 if case.precision == "16" else 1e9,
+        eps=1e-8,
+    )

@@ -1,0 +1,98 @@
+"""Cheap replacements for all but the last block of a stack, for tracing on fake tensors.
+
+Tracing 48 blocks would take minutes, and they are all alike. A stand-in keeps as many bytes for
+the backward pass as a real block was measured to, and gives as many bytes of gradients.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from openfold.memory.meters import TensorMeter, size_of, trainable_bytes
+from openfold.model.stack import Stack
+from openfold.ops.policy import PolicyModule, set_policy
+
+
+@dataclass
+class Ledger:
+    """What the stand-ins share during one trace."""
+
+    meter: TensorMeter = field(default_factory=TensorMeter)
+    offload: bool = False
+    offloaded: int = 0
+    kept: dict[tuple[Any, ...], int] = field(default_factory=dict)
+
+    def restart(self, offload: bool) -> None:
+        self.meter, self.offload, self.offloaded, self.kept = TensorMeter(), offload, 0, {}
+
+
+def make_fake_(root: nn.Module) -> None:
+    """Replace meta parameters and buffers. Call it under the fake mode."""
+    for module in root.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            if old.is_meta:
+                new = torch.empty(old.shape, dtype=old.dtype)
+                setattr(module, name, nn.Parameter(new, old.requires_grad))
+        for name, old in list(module.named_buffers(recurse=False)):
+            if old.is_meta:
+                setattr(module, name, torch.empty(old.shape, dtype=old.dtype))
+
+
+class _Keep(torch.autograd.Function):
+    """New tensors like `state`. It keeps `state` and `extra` more bytes, unless that is None."""
+
+    @staticmethod
+    def forward(ctx: Any, extra: int | None, weights: Tensor, *state: Tensor) -> Any:
+        ctx.weights = weights
+        if extra is not None:
+            ctx.save_for_backward(*state, torch.empty(extra, dtype=torch.uint8))
+        return tuple(torch.empty_like(x) for x in state)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        _ = ctx.saved_tensors  # makes a checkpoint around several blocks recompute them
+        return None, torch.empty_like(ctx.weights), *map(torch.empty_like, gradients)
+
+
+class _StandIn(PolicyModule):
+    def __init__(self, example: nn.Module, trained: int, ledger: Ledger) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.empty(trained // 4), requires_grad=trained > 0)
+        self._example = (example,)  # wrapped, or its parameters would be this module's too
+        self._ledger = ledger
+
+    def forward(self, *inputs: Tensor, recompute: bool) -> tuple[Tensor, ...]:
+        state, ledger = inputs[: len(inputs) // 2], self._ledger  # a mask follows for each
+        needs_gradient = [x.requires_grad for x in (self.weights, *state)]
+        if not (torch.is_grad_enabled() and any(needs_gradient)):
+            return state
+        key = (self._example, recompute, *needs_gradient, *(x.shape for x in state))
+        if key not in ledger.kept:
+            ledger.kept[key] = self._measure(inputs, recompute)
+        if recompute and ledger.offload:
+            ledger.offloaded += ledger.kept[key] + size_of(*state)
+            return _Keep.apply(None, self.weights, *state)
+        return _Keep.apply(ledger.kept[key], self.weights, *state)
+
+    def _measure(self, inputs: tuple[Tensor, ...], recompute: bool) -> int:
+        """What a real block keeps for the backward pass, beside its inputs and outputs."""
+        meter, (example,) = self._ledger.meter, self._example
+        set_policy(example, self.policy)
+        copies = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+        before = meter.live
+        # These hooks hide the measurement from a checkpoint that may be open around it.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+            outputs = example(*copies, recompute=recompute)
+        return meter.live - before - size_of(*outputs)
+
+
+def shorten_(stack: Stack, ledger: Ledger) -> None:
+    """Blocks that are frozen alike share one real block to measure."""
+    examples: dict[int, nn.Module] = {}
+    for index, block in enumerate(list(stack.blocks)[:-1]):
+        trained = trainable_bytes(block)
+        stack.blocks[index] = _StandIn(examples.setdefault(trained, block), trained, ledger)
+    for example in examples.values():
+        make_fake_(example)
