@@ -5,7 +5,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class DamagedCheckpoint(InputError):
 class Checkpoint:
     path: Path
     state: dict[str, Any]
+    known_to_be_newest: bool = False
 
     @property
     def step(self) -> int:
@@ -117,7 +118,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     """The whole checkpoint with the highest step, or None if the folder has no checkpoints."""
     for candidate in _by_age(folder):
         try:
-            return read_checkpoint(candidate.path)
+            return replace(read_checkpoint(candidate.path), known_to_be_newest=True)
         except DamagedCheckpoint as error:
             log.warning("%s It is passed over.", error)
     if any(folder.glob("*.ckpt")):

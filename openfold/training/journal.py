@@ -1,7 +1,6 @@
 """What a run tells its user: metrics.jsonl, optional loggers, the progress bar and the report."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
@@ -152,8 +151,9 @@ class FirstStepDtypes(StepCallback):
 
 
 def _summary(means: Mapping[str, float], seconds_per_step: float) -> str:
-    loss, lddt = (means.get(name, math.nan) for name in ("loss", "lddt_ca"))
-    return f"loss {loss:.3f}, lDDT-Cα {lddt:.3f}, {seconds_per_step:.2f} s/step"
+    labels = {"loss": "loss", "lddt_ca": "lDDT-Cα"}
+    shown = [f"{label} {means[name]:.3f}" for name, label in labels.items() if name in means]
+    return ", ".join([*(shown or ["skipped"]), f"{seconds_per_step:.2f} s/step"])
 
 
 def _optional_loggers(options: RunOptions) -> list[Logger]:

@@ -27,14 +27,18 @@ class LossScaler:
         return self._dynamic and self.scale > self._settings.min_loss_scale
 
     def record_overflow(self) -> None:
+        if not self._dynamic:
+            return
         self._clean_steps = 0
         self._overflows += 1
         if self.can_shrink and self._overflows >= self._settings.hysteresis:
             self.scale = max(self.scale / 2, float(self._settings.min_loss_scale))
 
     def record_update(self) -> None:
+        if not self._dynamic:
+            return
         self._clean_steps += 1
-        if self._dynamic and self._clean_steps >= self._settings.loss_scale_window:
+        if self._clean_steps >= self._settings.loss_scale_window:
             self.scale = min(self.scale * 2, max(MAX_SCALE, self.scale))
             self._clean_steps = self._overflows = 0
 

@@ -87,7 +87,7 @@ def _tensors(nested: Any) -> list[Tensor]:
 
 
 def _is_finite(nested: Any) -> bool:
-    return all(tensor.isfinite().all() for tensor in _tensors(nested))
+    return all(tensor.detach().isfinite().all() for tensor in _tensors(nested))
 
 
 class _Tracer:

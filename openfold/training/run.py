@@ -158,7 +158,7 @@ def _conclude(module: AlphaFoldModule, folder: RunFolder, placement: Placement) 
             f"in a row (guard.max_consecutive_skips). The last good checkpoint is "
             f"{folder.last_checkpoint}. `openfold replay {folder.root}` looks for the cause."
         )
-    if module.stop_signal and progress.step < module.last_step:
+    if module.stop_signal:
         name = signal.Signals(module.stop_signal).name
         log.info(
             "Stopped by %s at step %d and saved. Continue with --resume_from_ckpt auto.",

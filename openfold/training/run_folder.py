@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ from typing import Any
 from openfold.errors import InputError
 from openfold.files import atomic_write
 from openfold.training.checkpoints import Checkpoint, newest_checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,15 @@ class RunFolder:
                 f"Cannot write the run to {self.root}: {existing} is not a writable folder."
             )
         if not (self.weights.exists() or any(self.checkpoints.glob("*.ckpt"))):
+            if read_rows(self.metrics):
+                log.warning("Replacing %s, of a run that saved no checkpoint.", self.metrics)
             return
         if resumed is None or resumed.path.parent.resolve() != self.checkpoints.resolve():
             raise InputError(
                 f"{self.root} already holds a run. Continue it with --resume_from_ckpt auto, or "
                 "give another output folder."
             )
-        if resumed.path.name != self.last_checkpoint.name:
+        if not resumed.known_to_be_newest and resumed.path.name != self.last_checkpoint.name:
             newest = newest_checkpoint(self.checkpoints)
             if newest is not None and newest.step > resumed.step:
                 raise InputError(

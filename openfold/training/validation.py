@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 
@@ -90,7 +90,9 @@ class Validator:
     def _score(self, compact: CompactBatch, show: bool) -> Totals:
         device, model = self._ranks.device, self._objective.model
         batch = expand(compact.to(device), self._config)
-        set_policy(model, self._policy_for(batch["aatype"].shape[-1]))
+        policy = self._policy_for(batch["aatype"].shape[-1])
+        # Every chain has a length of its own, so compiling or tuning for it would never pay.
+        set_policy(model, replace(policy, compile=False, autotune=False))
         out = model(batch)
         values, labels = self._objective.score(out, batch, superpose=True)
         finite = values["loss"].isfinite()

@@ -5,6 +5,7 @@ non-finite guard are ours, through the optimizer's gate. Nothing is compiled.
 """
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from openfold.errors import InputError
 from openfold.features import Batch
 from openfold.training.deepspeed_config import DeepSpeedConfig
 from openfold.training.objective import Objective, SampleValues
-from openfold.training.optimizer import MOMENTS, Gate, squared_norm
+from openfold.training.optimizer import MOMENTS, Gate, GatedAdam, squared_norm
 from openfold.training.ranks import Ranks
 from openfold.training.strategies import Moments, Strategy
 
@@ -113,4 +114,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 
     # Or DeepSpeed compiles a shared-memory all-reduce for CPU ranks; gloo needs no build.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It is torch's Adam, but DeepSpeed goes by the exact class and would call it untested.
+    deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.append(GatedAdam)
+    warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated", FutureWarning)
     return deepspeed

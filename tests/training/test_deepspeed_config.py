@@ -1,0 +1,125 @@
+"""DeepSpeed files as users wrote them, resolved together with the command line."""
+
+import argparse
+import json
+import logging
+
+import pytest
+
+from openfold.cli import train
+from openfold.cli.train_setup import setup_from
+from openfold.errors import InputError
+from openfold.training.hardware import best_precision
+from tests.support import REPOSITORY, shared_path
+
+BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True}}
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    def run(document, flags=""):
+        path = document
+        if isinstance(document, dict | list):
+            path = tmp_path / "ds.json"
+            path.write_text(json.dumps(document))
+        parser = argparse.ArgumentParser()
+        train.add_arguments(parser)
+        words = ["--accelerator", "cpu", "--deepspeed_config_path", str(path), *flags.split()]
+        return setup_from(parser.parse_args(words))
+
+    return run
+
+
+def test_legacy_keys_are_translated_and_each_is_answered(resolve, caplog):
+    caplog.set_level(logging.INFO, "openfold")
+    setup = resolve(shared_path("deepspeed/legacy_bf16_offload.json"))
+    optimizer = setup.config.optimizer
+    assert (setup.config.globals.precision, setup.zero_stage) == ("bf16", 2)
+    assert (optimizer.learning_rate, optimizer.warmup_steps, optimizer.clip_norm) == (
+        5e-4,
+        1000,
+        0.1,
+    )
+    assert setup.offload_optimizer
+    for key in ("bfloat16", "cpu_offload", "amp", "activation_checkpointing", "lr"):
+        assert f" {key}" in caplog.text
+    assert not {"amp", "bf16", "bfloat16", "optimizer"} & set(setup.deepspeed.for_engine(1, 1, 9))
+
+
+@pytest.mark.parametrize(("flags", "accumulation"), [("", 32), ("--devices 2 --batch_size 4", 4)])
+def test_accumulation_comes_from_the_global_batch(resolve, flags, accumulation):
+    setup = resolve(shared_path("deepspeed/fp16_buckets.json"), flags)
+    assert (setup.accumulation, setup.global_batch_size) == (accumulation, 32)
+    assert (setup.config.globals.precision, setup.config.loss_scaler.min_loss_scale) == ("16", 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("document", "key", "value"),
+    [
+        ({"fp16": {"enabled": True, "hysteresis": 5}}, "loss_scaler.hysteresis", 5),
+        ({"fp16": {"loss_scale_window": 7}}, "loss_scaler.loss_scale_window", 7),
+        ({"fp16": {"initial_scale_power": 4}}, "loss_scaler.initial_scale", 16),
+        ({"fp16": {"loss_scale": 128}}, "loss_scaler.dynamic", False),
+        ({"bf16": {"enabled": False}}, "globals.precision", "32"),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, "globals.precision", "bf16"),
+        ({"gradient_clipping": 0}, "optimizer.clip_norm", None),
+        ({"gradient_clipping": "auto"}, "optimizer.clip_norm", 0.1),
+        ({"optimizer": {"type": "AdamW", "params": {"betas": [0.8, 0.9]}}}, "optimizer.beta2", 0.9),
+        (
+            {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}},
+            "optimizer.warmup_steps",
+            9,
+        ),
+        ({"train_micro_batch_size_per_gpu": 3}, "data.data_module.data_loaders.batch_size", 3),
+    ],
+)
+def test_keys_become_settings(resolve, document, key, value):
+    assert resolve(document).config[key] == value
+
+
+def test_the_shipped_config_leaves_precision_to_the_flag_and_the_hardware(resolve):
+    shipped = REPOSITORY / "deepspeed_config.json"
+    assert resolve(shipped).config.globals.precision == best_precision("cpu")
+    assert resolve(shipped, "--precision 16-true").config.globals.precision == "16"
+
+
+@pytest.mark.parametrize(
+    ("document", "flags", "message"),
+    [
+        (BF16, "--precision 16", "bf16.enabled .* conflicts with --precision 16"),
+        (FP16, "--set globals.precision=32", "fp16.enabled .* globals.precision=32"),
+        ({"bfloat16": {"enabled": False}}, "--precision bf16", "disables bf16.* --precision bf16"),
+        (BF16 | FP16, "", "bf16.enabled and fp16.enabled disagree"),
+        (
+            {"gradient_clipping": 1},
+            "--gradient_clip_val 2",
+            "gradient_clipping .* --gradient_clip_val",
+        ),
+        (
+            {"optimizer": {"type": "Adam", "params": {"lr": 1}}},
+            "--learning_rate 2",
+            "lr .* --learning_rate",
+        ),
+        ({"train_batch_size": 5}, "--devices 2", "train_batch_size 5 is not 2 rank"),
+        (
+            {"train_batch_size": 8},
+            "--accumulate_grad_batches 2",
+            "8 .* --accumulate_grad_batches 2",
+        ),
+        ({"train_batch_size": 8, "gradient_accumulation_steps": 2}, "", "accumulation_steps 2"),
+        ({"gradient_accumulation_steps": 2}, "--accumulate_grad_batches 3", "2 conflicts with"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {}}}, "", "93 million"),
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}, "", "cpu"),
+        ({"zero_optimisation": {}}, "", "Did you mean zero_optimization"),
+        ({"amp": {"enabled": True}}, "", "--precision 16"),
+        ({"optimizer": {"type": "Lamb"}}, "", "Adam"),
+        ({"scheduler": {"type": "OneCycle"}}, "", "warmup_steps"),
+        ({"gradient_clipping": -1}, "", "clip_norm"),
+        ({"train_batch_size": "8"}, "", "whole number"),
+        ({"bf16": {"enabled": "false"}}, "", "true or false"),
+        ([], "", "JSON object"),
+    ],
+)
+def test_conflicts_and_bad_keys_are_refused(resolve, document, flags, message):
+    with pytest.raises(InputError, match=f"ds.json.*{message}"):
+        resolve(document, flags)

@@ -1,0 +1,23 @@
+"""The whole path learns: a silent loss of accuracy anywhere in it fails here."""
+
+import pytest
+
+from openfold.cli.main import run_command
+from tests.support import shared_path
+from tests.training.jobs import Run
+
+STEPS = 300
+LDDT_FLOOR = 0.4
+
+
+@pytest.mark.slow
+def test_tiny_overfits_ubiquitin(tmp_path):
+    data = shared_path("data/pdb_set")
+    (tmp_path / "chains.txt").write_text("1ubq_A\n")
+    arguments = [data / "mmcif", data / "alignments", "none", tmp_path / "run", "2021-10-10"]
+    arguments += ["--config_preset", "tiny", "--train_filter_path", tmp_path / "chains.txt"]
+    arguments += ["--set", "data.train.crop=false", "--precision", 32, "--seed", 0]
+    assert run_command("train", [*map(str, arguments), "--max_steps", str(STEPS)]) == 0
+    lddt = Run(tmp_path / "run").column("train/lddt_ca")
+    assert lddt[0] < 0.2
+    assert lddt[-1] >= LDDT_FLOOR
