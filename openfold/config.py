@@ -429,7 +429,14 @@ _TINY: Settings = _msa_sizes(16, 32) | {
     "data.predict.max_templates": 2,
     "data.common.max_recycling_iters": 1,
     "data.common.max_msa_rows": 1000,
-    "optimizer.learning_rate": 2e-3,
+    # A run of minutes wants little dropout, an early pull from distant atoms and a nimble Adam.
+    "model.evoformer_stack.msa_dropout": 0.05,
+    "model.evoformer_stack.pair_dropout": 0.05,
+    "model.structure_module.dropout_rate": 0.0,
+    "data.supervised.clamp_prob": 0.5,
+    "optimizer.learning_rate": 3e-3,
+    "optimizer.beta2": 0.98,
+    "optimizer.eps": 1e-8,
     "optimizer.warmup_steps": 20,
     "ema.decay": 0.95,
 }
