@@ -1,4 +1,4 @@
-"""Convert weights between safetensors, OpenFold's .pt and DeepMind's .npz. The same as `openfold convert`."""
+"""Convert weights between safetensors, .pt and .npz. The same as `openfold convert`."""
 
 import sys
 

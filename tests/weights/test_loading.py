@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -300,7 +301,7 @@ def test_convert_goes_through_every_format(model, tmp_path, capsys):
     saved(model, paths[0])
     settings = ["--set", f"{STRUCTURE_LAYERS}=2", "--set", f"{POINTWISE_HEADS}=1"]
     settings += ["--set", "model.template.template_pointwise_attention.c_hidden=8"]
-    for source, destination in zip(paths, paths[1:], strict=False):
+    for source, destination in itertools.pairwise(paths):
         assert run_command("convert", [source, destination, *settings]) == 0
     np.testing.assert_equal(read_npz(paths[3]), read_npz(paths[0]))
     with safetensors.safe_open(paths[1], "pt") as archive:
