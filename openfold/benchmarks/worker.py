@@ -23,6 +23,7 @@ _MATMUL_SIZE = {"cpu": 1024, "cuda": 8192}
 
 def start(case: Case) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries' greetings must not reach --json
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     torch.set_num_threads(case.threads)
     torch.manual_seed(0)
 
@@ -59,7 +60,7 @@ def useful_flops(case: Case) -> int:
     """Those of the plain algorithm's matmuls. Recomputation is not useful work."""
     plain = replace(case, implementation=OURS, backend="reference", compile=False, device="cpu")
     with FakeTensorMode():
-        run = workloads.build(replace(plain, precision="32"))
+        run = workloads.build(replace(plain, precision="32"), update=False)
         with FlopCounterMode(display=False) as counter:
             run()
     return counter.get_total_flops()

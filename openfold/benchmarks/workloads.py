@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from ml_collections import ConfigDict
@@ -24,6 +25,7 @@ from openfold.training.objective import Objective
 from openfold.training.optimizer import GatedAdam, squared_norm
 
 Run = Callable[[], None]
+Network = TypeVar("Network", bound=nn.Module)
 SHORT_CHAINS = (40, 48, 56, 64)
 EXTRA_ROWS_PER_CLUSTER = 4
 
@@ -53,11 +55,15 @@ def policy_for(case: Case, config: ConfigDict) -> ExecutionPolicy:
     return replace(ExecutionPolicy.from_config(config.globals), tile_bytes=case.tile_bytes)
 
 
-def build(case: Case) -> Run:
+def build(case: Case, update: bool = True) -> Run:
+    """Without `update`, a step ends after its backward pass."""
     config = config_for(case)
     if case.work in ("block", "stack", "inference"):
         return _evoformer_run(case, config)
-    step = TrainingStep(config, policy_for(case, config), case.device)
+    with torch.device(case.device):
+        model = _randomize_(AlphaFold(config))
+    set_policy(model, policy_for(case, config))
+    step = training_step(model, config, update)
     if case.work == "step":
         return partial(step, _batch(config, case.residues, case.device))
     batches = [_batch(config, length, case.device) for length in SHORT_CHAINS]
@@ -76,33 +82,29 @@ def _batch(config: ConfigDict, residues: int, device: str) -> Batch:
     return synthetic_batch(config, shape, labels=True, device=device)
 
 
-class TrainingStep:
+def training_step(model: AlphaFold, config: ConfigDict, update: bool) -> Callable[[Batch], None]:
     """What the trainer does with a batch: losses, metrics, clipping, Adam and the average."""
+    objective = Objective(model, config)
+    if not update:
+        return lambda batch: objective(batch)[0].backward()
+    average = WeightAverage(model, config.ema.decay)
+    optimizer, limit = GatedAdam(model.parameters(), config.optimizer), config.optimizer.clip_norm
+    optimizer.gate = lambda grads: limit / max(limit, squared_norm(grads or []).item() ** 0.5)
+    optimizer.reset_state(0)
+    optimizer.set_rate(1e-6)  # random labels must not drive the numbers out of range
 
-    def __init__(self, config: ConfigDict, policy: ExecutionPolicy, device: str) -> None:
-        with torch.device(device):
-            model = _fill_zeros_(AlphaFold(config))
-        set_policy(model, policy)
-        self.objective = Objective(model, config)
-        self.average = WeightAverage(model, config.ema.decay)
-        self.optimizer = GatedAdam(model.parameters(), config.optimizer)
-        self.optimizer.reset_state(0)
-        limit = config.optimizer.clip_norm
-        self.optimizer.gate = lambda grads: (
-            limit / max(limit, squared_norm(grads or []).item() ** 0.5)
-        )
-        self.optimizer.set_rate(1e-6)  # random labels must not drive the numbers out of range
+    def step(batch: Batch) -> None:
+        objective(batch)[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        average.update()
 
-    def __call__(self, batch: Batch) -> None:
-        self.objective(batch)[0].backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.average.update()
+    return step
 
 
 @torch.no_grad()
-def _fill_zeros_(model: nn.Module) -> nn.Module:
-    """Layers that start at zero would leave most gradients zero, unlike in a real run."""
+def _randomize_(model: Network) -> Network:
+    """Random matrices, since those that start at zero would leave most gradients zero."""
     for parameter in model.parameters():
         if parameter.ndim > 1:
             parameter.normal_(std=0.5 / parameter.shape[-1] ** 0.5)
@@ -120,7 +122,7 @@ def _evoformer_run(case: Case, config: ConfigDict) -> Run:
         else:
             stack = EvoformerStack(**settings)
             set_policy(stack, policy)
-        _fill_zeros_(stack).train(train)
+        _randomize_(stack).train(train)
         m = torch.randn(1, case.rows, case.residues, settings.c_m, dtype=policy.compute_dtype)
         z = torch.randn(1, case.residues, case.residues, settings.c_z, dtype=m.dtype)
     masks = {"msa_mask": m.new_ones(m.shape[:-1]), "pair_mask": z.new_ones(z.shape[:-1])}

@@ -1,7 +1,6 @@
 """The fastest execution policy that fits a memory budget."""
 
 import logging
-import math
 from typing import NoReturn
 
 import torch
@@ -80,7 +79,7 @@ def _fewest_checkpoints(planner: Planner, shape: Shape, budget: int) -> Executio
     """The peak falls about evenly with each block that is checkpointed, so start from that line."""
     blocks = planner.config.model.evoformer_stack.no_blocks
     most, least = (planner.footprint(planner.checkpointing(s), shape).total for s in (0, 1))
-    first = math.ceil(blocks * (most - budget) / (most - least))
+    first = blocks * (most - budget) // (most - least)
     for count in range(max(1, first), blocks):
         if planner.fits(planner.checkpointing(count / blocks), shape, budget):
             return planner.checkpointing(count / blocks)

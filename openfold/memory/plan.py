@@ -147,7 +147,8 @@ def largest_size(need: Callable[[int], int], start: int, room: int) -> int | Non
         else:
             too_large = -(-size // SIZE_STEP) * SIZE_STEP
         guess = _size_at(tried[-3:], room) // SIZE_STEP * SIZE_STEP
-        close = len(tried) > 2 and fitting == size and guess <= 1.02 * size
+        slack = max(1.04, (1 + SIZE_STEP / size) ** 2)  # what the next size is likely to need
+        close = fitting == size and guess <= 1.02 * size and slack * tried[-1][1] > room
         if close or too_large - fitting <= SIZE_STEP:
             return fitting or None
         size = int(min(max(guess, fitting + SIZE_STEP), too_large - SIZE_STEP))
@@ -159,6 +160,6 @@ def _size_at(tried: list[tuple[int, int]], room: int) -> float:
     roots = []
     if len(tried) == 3:
         sizes, needs = np.array(tried, float).T
-        curve = np.polynomial.Polynomial.fit(sizes, needs - room, 2)
+        curve = np.polynomial.Polynomial.fit(sizes, needs / room - 1, 2).trim(1e-9)
         roots = [r.real for r in curve.roots() if not r.imag and curve.deriv()(r.real) > 0]
     return min(roots[0] if roots else size * (room / needed) ** (1 / 1.6), 16 * size)

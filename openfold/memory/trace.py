@@ -100,7 +100,7 @@ class Tracer:
                 gc.enable()
 
     def trace(self, policy: ExecutionPolicy, shape: Shape) -> Trace:
-        """Only the last pass runs. An earlier one needs less, and leaves its pair representation."""
+        """Only the last pass runs. The others need less, and leave a pair representation."""
         model, config, ledger = self._model, self._config, self._ledger
         ledger.restart(policy.offload_activations)
         eager = replace(policy, compile=False, autotune=False, offload_activations=False)
