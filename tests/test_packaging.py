@@ -1,6 +1,7 @@
 """What is declared is what is imported, and what is built holds everything."""
 
 import ast
+import functools
 import re
 import runpy
 import shutil
@@ -20,6 +21,11 @@ from tests.support import REPOSITORY, require_module
 SETUP = runpy.run_path(str(REPOSITORY / "setup.py"))
 # Lightning imports these on our behalf.
 LOGGERS = {"tensorboard", "wandb"}
+# A benchmark times this against us if it is installed. It must never become a dependency.
+PEERS = {"openfold3"}
+
+
+_providers = functools.cache(packages_distributions)
 
 
 def by_name(lines):
@@ -39,7 +45,7 @@ def imported_distributions(paths):
                 modules.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 modules.add(node.module.partition(".")[0])
-    providers = packages_distributions()
+    providers = _providers()
     outside = modules - sys.stdlib_module_names - {"openfold", "tests"}
     return {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
 
@@ -50,7 +56,15 @@ def test_declared_and_imported_dependencies_agree():
     sources.remove(REPOSITORY / "setup.py")
     extras = [line for lines in SETUP["EXTRAS"].values() for line in lines]
     declared = set(by_name(SETUP["REQUIRED"] + extras))
-    assert imported_distributions(sources) - LOGGERS == declared - LOGGERS
+    benchmarks = set(REPOSITORY.glob("openfold/benchmarks/**/*.py"))
+    imported = imported_distributions(set(sources) - benchmarks)
+    imported |= imported_distributions(benchmarks) - PEERS
+    assert imported - LOGGERS == declared - LOGGERS
+
+
+def test_the_test_command_installs_what_the_tests_import():
+    installed = {*pins("requirements.txt"), *pins("requirements-dev.txt")}
+    assert imported_distributions(REPOSITORY.glob("tests/**/*.py")) <= installed
 
 
 def test_every_dependency_is_pinned_within_its_range():
