@@ -5,6 +5,7 @@ the same under every strategy. The engine gets what is left. Any other key is re
 """
 
 import difflib
+import fnmatch
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,11 +43,19 @@ _ZERO_KEYS = [
     "ignore_unused_parameters",
     "use_multi_rank_bucket_allreduce",
 ]
+_ONE_ADAM = "the optimizer is always PyTorch's fused Adam"
 _NEEDLESS = {
     "activation_checkpointing": "it configures DeepSpeed's own checkpoint function, while the "
     "model recomputes and offloads by itself, as much as --memory_budget requires",
-    "zero_allow_untested_optimizer": "the optimizer is always PyTorch's fused Adam",
-    "zero_force_ds_cpu_optimizer": "the optimizer is always PyTorch's fused Adam",
+    "zero_allow_untested_optimizer": _ONE_ADAM,
+    "zero_force_ds_cpu_optimizer": _ONE_ADAM,
+    "optimizer.params.torch_adam": _ONE_ADAM,
+    "fp16.auto_cast": "inputs stay fp32, so that coordinates are never rounded",
+    "bf16.check_grad_overflow": "gradients are always checked",
+    "zero_optimization.stage3_*": "it belongs to stage 3",
+    "zero_optimization.sub_group_size": "it belongs to stage 3",
+    "zero_optimization.load_from_fp32_weights": "checkpoints always hold fp32 weights",
+    "zero_optimization.elastic_checkpoint": "checkpoints always fit any number of ranks",
 }
 _SCALER_KEYS = ("loss_scale_window", "min_loss_scale", "hysteresis")
 _ADAM_KEYS = {"lr": "learning_rate", "eps": "eps", "weight_decay": "weight_decay"}
@@ -118,7 +127,7 @@ class _Translation:
         }
         counts = ("train_batch_size", "gradient_accumulation_steps")
         plain = ("gradient_clipping", "train_micro_batch_size_per_gpu")
-        known = [*readers, *counts, *plain, *_ENGINE_KEYS, *_NEEDLESS]
+        known = [*readers, *counts, *plain, *_ENGINE_KEYS]
         top = self.block("", document, known)
         for key, value in ({"zero_optimization": {}} | top).items():
             if key in readers:
@@ -127,8 +136,6 @@ class _Translation:
                 self.set("optimizer.clip_norm", None if value == 0 else value, key)
             elif key == "train_micro_batch_size_per_gpu":
                 self.set(BATCH_SIZE, self.count(key, value), key)
-            elif key in _NEEDLESS:
-                self.note(f"{key} is not needed: {_NEEDLESS[key]}.")
             elif key in _ENGINE_KEYS:
                 self.result.engine[key] = value
         self.result.global_batch_size, self.result.accumulation = (
@@ -232,11 +239,18 @@ class _Translation:
         """An object with known keys only. "auto", as Hugging Face writes it, means not set."""
         if not isinstance(value, dict):
             self.refuse(f"{where or 'the file'} must hold a JSON object, not {value!r}.")
-        for key in value.keys() - set(known):
-            nearest = difflib.get_close_matches(key, known, n=1)
-            advice = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
-            self.refuse(f"{f'{where}.{key}'.lstrip('.')} is not a supported key. {advice}")
-        return {key: item for key, item in value.items() if item not in ("auto", None)}
+        for key in sorted(value.keys() - set(known)):
+            self.answer_unknown(f"{where}.{key}".lstrip("."), known)
+        return {k: item for k, item in value.items() if k in known and item not in ("auto", None)}
+
+    def answer_unknown(self, key: str, known: Collection[str]) -> None:
+        for pattern, reason in _NEEDLESS.items():
+            if fnmatch.fnmatchcase(key, pattern):
+                self.note(f"{key} is not needed: {reason}.")
+                return
+        nearest = difflib.get_close_matches(key.rpartition(".")[2], known, n=1, cutoff=0.8)
+        advice = f"Did you mean {nearest[0]}?" if nearest else "Remove it."
+        self.refuse(f"{key} is not a supported key. {advice}")
 
     def count(self, where: str, value: Any, least: int = 1) -> int:
         if type(value) not in (int, float) or not (value >= least and value % 1 == 0):

@@ -77,6 +77,12 @@ def test_keys_become_settings(resolve, document, key, value):
     assert resolve(document).config[key] == value
 
 
+def test_keys_with_no_meaning_here_are_answered_and_kept_from_the_engine(resolve):
+    file = resolve({"zero_optimization": {"stage": 2, "stage3_max_live_parameters": 1e9}}).deepspeed
+    assert "stage3_max_live_parameters is not needed" in file.notes[0]
+    assert file.engine == {"zero_optimization": {"stage": 2}}
+
+
 def test_the_shipped_config_leaves_precision_to_the_flag_and_the_hardware(resolve):
     shipped = REPOSITORY / "deepspeed_config.json"
     assert resolve(shipped).config.globals.precision == best_precision("cpu")
