@@ -12,6 +12,12 @@ class Layout:
     offload_optimizer: bool = False
     bucket_elements: int | None = None  # in ZeRO's reduce buckets together; None is one whole model
 
+    @property
+    def gradients_arrive_late(self) -> bool:
+        """Whether gradients take up memory only as the backward pass frees activations."""
+        alone = self.world_size == 1 and not self.zero_stage
+        return self.accumulation == 1 and (alone or self.zero_stage == 1)
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -32,12 +38,11 @@ class Footprint:
 def training_state(layout: Layout, parameters: int, trained: int, device_type: str) -> Footprint:
     """Everything but the activations, from the bytes of all parameters and of the trained ones."""
     if not layout.zero_stage:
-        # DDP's gradients are views of its buckets, except while they accumulate.
-        buckets = trained if layout.world_size > 1 and layout.accumulation > 1 else 0
+        buckets = trained if layout.world_size > 1 else 0
         return Footprint(parameters, trained, 2 * trained, trained, buckets)
     offloaded = layout.offload_optimizer and device_type != "cpu"
     shard = 0 if offloaded else -(-trained // layout.world_size)
     buckets = 4 * layout.bucket_elements if layout.bucket_elements else trained
-    gradients = shard + (trained if layout.zero_stage == 1 else 0)
+    gradients = shard if layout.zero_stage == 2 else trained + shard * (layout.accumulation > 1)
     # Beside Adam's two moments, ZeRO keeps a master copy of its shard, even in fp32.
     return Footprint(parameters, gradients, 3 * shard, trained, min(buckets, 2 * trained))

@@ -58,13 +58,12 @@ class Planner:
     def footprint(self, policy: ExecutionPolicy, shape: Shape) -> Footprint:
         found, layout = self.trace(policy, shape), self.layout
         activations = found.activations
-        alone = layout.world_size == layout.accumulation == 1 and not layout.zero_stage
-        if self.mode == "train" and alone:
-            # Gradients then arrive only as activations are freed, and reuse their memory.
+        if self.mode == "train" and layout.gradients_arrive_late:
             activations = max(0, found.with_gradients - self.state.gradients)
-        elif self.mode == "train" and layout.zero_stage:
-            # ZeRO's update flattens its shard of the gradients into a copy.
-            activations = max(activations, self.state.optimizer // 3)
+        if self.mode == "train" and layout.zero_stage:
+            # ZeRO's update flattens its shard of the gradients, which stage 1 has to copy first.
+            shard = self.state.optimizer // 3
+            activations = max(activations, shard * (2 if layout.zero_stage == 1 else 1))
         return replace(self.state, activations=activations)
 
     def plainly_fits(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> bool:

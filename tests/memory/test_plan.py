@@ -91,9 +91,9 @@ def test_the_bound_is_above_the_trace_at_large_sizes():
     ("layout", "device", "gradients", "optimizer", "buckets"),
     [
         (Layout(), "cuda", 400, 800, 0),
-        (Layout(world_size=4), "cuda", 400, 800, 0),
-        (Layout(world_size=4, accumulation=2), "cuda", 400, 800, 400),
-        (Layout(world_size=4, zero_stage=1, bucket_elements=10), "cuda", 500, 300, 40),
+        (Layout(world_size=4), "cuda", 400, 800, 400),
+        (Layout(world_size=4, zero_stage=1, bucket_elements=10), "cuda", 400, 300, 40),
+        (Layout(4, accumulation=2, zero_stage=1, bucket_elements=10), "cuda", 500, 300, 40),
         (Layout(world_size=4, zero_stage=2, bucket_elements=10), "cuda", 100, 300, 40),
         (Layout(4, zero_stage=2, offload_optimizer=True, bucket_elements=10), "cuda", 0, 0, 40),
         (Layout(4, zero_stage=2, offload_optimizer=True, bucket_elements=10), "cpu", 100, 300, 40),
