@@ -1,6 +1,7 @@
 """Cutting work into tiles whose size suits the hardware."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -77,10 +78,11 @@ def map_rows(
     most = tiling_for(policy, inputs[0].device).rows(row_bytes)
     if policy.backend == "reference" or most >= inputs[0].shape[1]:
         return function(*inputs)
-    runs = zip(*(tensor.split(most, 1) for tensor in inputs), strict=True)
-    if not torch.is_grad_enabled():
-        return torch.cat([function(*run) for run in runs], 1)
-    return torch.cat(
-        [checkpoint(function, *run, use_reentrant=False, preserve_rng_state=False) for run in runs],
-        1,
-    )
+    runs = list(zip(*(tensor.split(most, 1) for tensor in inputs), strict=True))
+    if torch.is_grad_enabled():
+        function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+    if policy.first_tiles_only and isinstance(inputs[0], FakeTensor):
+        first = function(*runs[0])
+        rest = first.new_empty((len(first), inputs[0].shape[1] - most, *first.shape[2:]))
+        return torch.cat([first, rest], 1)
+    return torch.cat([function(*run) for run in runs], 1)
