@@ -1,6 +1,8 @@
 """The fastest execution policy that fits a memory budget."""
 
+import json
 import logging
+from functools import lru_cache
 from typing import NoReturn
 
 import torch
@@ -13,6 +15,7 @@ from openfold.memory.plan import Planner
 from openfold.memory.synthetic import Shape
 from openfold.ops.checkpointing import checkpointed_blocks
 from openfold.ops.policy import ExecutionPolicy
+from openfold.settings.storage import config_from_dict, config_to_dict
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +115,13 @@ def _refuse(planner: Planner, leanest: ExecutionPolicy, budget: int) -> NoReturn
     )
 
 
+@lru_cache(maxsize=8)
+def _inference_planner(settings: str, device_type: str, layout: Layout | None) -> Planner:
+    """One planner serves all targets of a run, so that it can reuse its traces."""
+    config = config_from_dict(json.loads(settings))
+    return Planner(config, device_type, layout, "eval" if layout else "predict")
+
+
 def fit_inference(
     config: ConfigDict,
     length: int,
@@ -124,7 +134,7 @@ def fit_inference(
     A target is refused if it exceeds the budget that was given, or the host's memory, where running
     out would end the process. On a GPU it is worth a try, because that error can be caught.
     """
-    planner = Planner(config, device.type, layout, "eval" if layout else "predict")
+    planner = _inference_planner(json.dumps(config_to_dict(config)), device.type, layout)
     shape, choices = planner.shape(length), planner.tile_sizes(planner.policy)
     limit = budget or device_budget(device, planner.layout.local_ranks)
     for policy in choices:

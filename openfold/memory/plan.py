@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -75,8 +76,15 @@ class Planner:
     def fits(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> bool:
         if self.state.total > budget:
             return False
-        quick = self.plainly_fits(policy, shape, budget)
-        return quick or self.footprint(policy, shape).total <= budget
+        if self.plainly_fits(policy, shape, budget):
+            return True
+        # A longer chain that fitted, or a shorter one that did not, settles it without a trace.
+        for known_policy, known in self._traces:
+            if known_policy == policy and known == replace(shape, residues=known.residues):
+                fitted = self.footprint(policy, known).total <= budget
+                if fitted == (known.residues >= shape.residues):
+                    return fitted
+        return self.footprint(policy, shape).total <= budget
 
     def checkpointing(self, share: float) -> ExecutionPolicy:
         """The policy that recomputes this share of each stack's blocks."""
@@ -156,9 +164,9 @@ def largest_size(need: Callable[[int], int], start: int, room: int) -> int | Non
 def _size_at(tried: list[tuple[int, int]], room: int) -> float:
     """Where the parabola through three points reaches `room`; failing that, a power law."""
     size, needed = tried[-1]
-    roots = []
+    roots: list[float] = []
     if len(tried) == 3:
         sizes, needs = np.array(tried, float).T
-        curve = np.polynomial.Polynomial.fit(sizes, needs / room - 1, 2).trim(1e-9)
+        curve: Any = np.polynomial.Polynomial.fit(sizes, needs / room - 1, 2).trim(1e-9)
         roots = [r.real for r in curve.roots() if not r.imag and curve.deriv()(r.real) > 0]
     return min(roots[0] if roots else size * (room / needed) ** (1 / 1.6), 16 * size)

@@ -35,9 +35,9 @@ def make_fake_(root: nn.Module) -> None:
             if old.is_meta:
                 new = torch.empty(old.shape, dtype=old.dtype)
                 setattr(module, name, nn.Parameter(new, old.requires_grad))
-        for name, old in list(module.named_buffers(recurse=False)):
-            if old.is_meta:
-                setattr(module, name, torch.empty(old.shape, dtype=old.dtype))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_meta:
+                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
 class _Keep(torch.autograd.Function):

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from openfold.features import select_pass
+from openfold.features import SCHEMA, select_pass
 from openfold.losses import tiles as loss_tiles
 from openfold.losses.total import AlphaFoldLoss
 from openfold.memory.meters import size_of, trainable_bytes
@@ -111,7 +111,8 @@ class Tracer:
             pairs = shape.batch_size * shape.residues**2 * (shape.passes > 1)
             recycled = torch.empty(pairs, config.globals.c_z, dtype=policy.compute_dtype)
             ledger.meter.count(recycled, *batch.values())
-            one_pass, labels = select_pass(batch, slice(1)), select_pass(batch, -1)
+            labels = select_pass(batch, -1)
+            one_pass = {k: x[..., -1:] if SCHEMA[k].per_pass else x for k, x in batch.items()}
             with ledger.meter:
                 if model.training:
                     AlphaFoldLoss(config.loss)(model(one_pass), labels).backward()

@@ -79,12 +79,14 @@ def test_a_budget_below_the_weights_is_refused_at_once(no_tracing):
 
 
 @pytest.mark.slow
-def test_a_long_target_gets_smaller_tiles_or_is_refused():
+def test_a_long_target_gets_smaller_tiles_or_is_refused(monkeypatch):
     planner = Planner(bare_config(), "cuda", mode="predict")
     usual = planner.footprint(planner.policy, planner.shape(600)).total
     assert fit_inference(planner.config, 600, usual - 1, GPU).tile_bytes == plan.SMALL_TILE_BYTES
     with pytest.raises(InputError, match="600 residues need"):
         fit_inference(planner.config, 600, 10**5, GPU)
+    monkeypatch.setattr(plan.Tracer, "trace", None)  # what is known settles a shorter target
+    assert fit_inference(planner.config, 590, usual, GPU).tile_bytes is None
 
 
 @pytest.mark.parametrize(
