@@ -58,7 +58,8 @@ class Checkpoint:
     def changes(self, config: ConfigDict, run: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """Each setting and flag that differs now, with its old and new values."""
         before = self.state["run"]
-        flags = {k: (before[k], v) for k, v in run.items() if k in before and before[k] != v}
+        pairs = {name: (before.get(name), run.get(name)) for name in before | dict(run)}
+        flags = {name: (old, new) for name, (old, new) in pairs.items() if old != new}
         return config_differences(self.config, config) | flags
 
 

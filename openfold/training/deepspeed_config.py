@@ -129,7 +129,8 @@ class _Translation:
         plain = ("gradient_clipping", "train_micro_batch_size_per_gpu")
         known = [*readers, *counts, *plain, *_ENGINE_KEYS]
         top = self.block("", document, known)
-        for key, value in ({"zero_optimization": {}} | top).items():
+        top.setdefault("zero_optimization", {})
+        for key, value in top.items():
             if key in readers:
                 readers[key](key, value)
             elif key == "gradient_clipping":
@@ -263,9 +264,9 @@ class _Translation:
         return value
 
     def set(self, key: str, value: Any, origin: str) -> None:
-        if self.result.settings.setdefault(key, value) != value:
+        if key in self.result.settings and self.result.settings[key] != value:
             self.refuse(f"{self.result.origins[key]} and {origin} disagree. Keep one of them.")
-        self.result.origins[key] = origin
+        self.result.settings[key], self.result.origins[key] = value, origin
 
     def note(self, text: str) -> None:
         self.result.notes.append(f"{self.result.path}: {text}")

@@ -11,7 +11,7 @@ from openfold.training.cluster import Placement
 
 
 def device_type(accelerator: str) -> str:
-    """ "cpu" or "cuda" for a value of --accelerator."""
+    """The kind of device, cpu or cuda, that a value of --accelerator means."""
     if accelerator == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
     return "cpu" if accelerator == "cpu" else "cuda"
@@ -39,8 +39,8 @@ def claim_device(kind: str, placement: Placement) -> torch.device:
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     # With --gpus-per-task or --gpu-bind, SLURM shows each task its own GPU alone.
-    bound = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & set(os.environ)
-    own_gpu = visible == 1 and placement.launcher == "slurm" and bool(bound)
+    binding = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & set(os.environ)
+    own_gpu = visible == 1 and placement.launcher == "slurm" and bool(binding)
     if visible < placement.devices and not own_gpu:
         raise InputError(
             f"{placement.devices} rank(s) on this node need as many GPUs, but PyTorch "

@@ -11,6 +11,7 @@ from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from tqdm import tqdm
 from tqdm.contrib import DummyTqdmFile
 
+from openfold.errors import InputError
 from openfold.reports.run_page import write_run_report
 from openfold.training.module import AlphaFoldModule, StepCallback, StepResult
 from openfold.training.options import RunOptions
@@ -161,13 +162,22 @@ def _optional_loggers(options: RunOptions) -> list[Logger]:
     if options.tensorboard:
         loggers.append(TensorBoardLogger(options.output_dir, name="tensorboard", version=""))
     if options.wandb:
-        loggers.append(
-            WandbLogger(
-                name=options.experiment_name,
-                save_dir=options.output_dir,
-                id=options.wandb_id,
-                project=options.wandb_project or "openfold",
-                entity=options.wandb_entity,
-            )
-        )
+        loggers.append(_start_wandb(options))
     return loggers
+
+
+def _start_wandb(options: RunOptions) -> WandbLogger:
+    import wandb
+
+    logger = WandbLogger(
+        name=options.experiment_name,
+        save_dir=options.output_dir,
+        id=options.wandb_id,
+        project=options.wandb_project or "openfold",
+        entity=options.wandb_entity,
+    )
+    try:
+        _ = logger.experiment  # signs in now, and not at the first logged step
+    except wandb.Error as error:
+        raise InputError(f"--wandb: {error} (WANDB_MODE=offline needs no account.)") from error
+    return logger

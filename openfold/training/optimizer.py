@@ -44,7 +44,7 @@ class GatedAdam(torch.optim.Adam):
             self.state[tensor] = {"step": step} | {key: torch.zeros_like(tensor) for key in MOMENTS}
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         gradients = []
         for tensor in self.tensors:
             if tensor.grad is None:  # no loss reaches it: ZeRO gives zeros, so everyone does

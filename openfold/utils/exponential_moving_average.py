@@ -11,6 +11,8 @@ from torch import nn
 class ExponentialMovingAverage:
     """`params` follows a model's state dict: params = decay * params + (1 - decay) * state."""
 
+    params: OrderedDict[str, torch.Tensor]
+
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.load_state_dict({"params": model.state_dict(), "decay": decay})
 

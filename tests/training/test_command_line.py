@@ -1,10 +1,13 @@
 """The training command: upstream's flags, the run's folder, and bad input."""
 
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stderr
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -192,6 +195,18 @@ def test_a_run_leaves_its_folder(tmp_path, capsys):
     assert [event.value for event in events] == pytest.approx(run.column("train/loss"))
     assert "Step 3/3: loss" in capsys.readouterr().err
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    with redirect_stderr(Terminal()) as terminal:
+        train(tmp_path / "run", "--max_steps", 1)
+    assert re.search(r"1/1 .*loss [\d.]+, lDDT-Cα [\d.]+, [\d.]+ s/step", terminal.getvalue())
+    assert "Observed in the first step" in terminal.getvalue()
 
 
 @pytest.mark.slow

@@ -121,6 +121,7 @@ def test_the_shipped_config_leaves_precision_to_the_flag_and_the_hardware(resolv
         ({"optimizer": {"type": "Lamb"}}, "", "Adam"),
         ({"scheduler": {"type": "OneCycle"}}, "", "warmup_steps"),
         ({"gradient_clipping": -1}, "", "clip_norm"),
+        ({"gradient_clipping": float("nan")}, "", "clip_norm"),
         ({"train_batch_size": "8"}, "", "whole number"),
         ({"bf16": {"enabled": "false"}}, "", "true or false"),
         ([], "", "JSON object"),

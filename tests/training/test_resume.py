@@ -12,6 +12,7 @@ from openfold.cli.main import run_command
 from openfold.training.checkpoints import read_checkpoint
 from tests.training import faults
 from tests.training.jobs import (
+    VALIDATION,
     Job,
     Run,
     assert_identical,
@@ -140,6 +141,12 @@ def test_resuming_needs_no_flags_repeated(finished):
         7,
         2,
     )
+
+
+def test_a_validation_set_that_is_left_out_is_a_listed_change(tmp_path, capsys):
+    train(tmp_path / "run", *VALIDATION, "--max_steps", 0)
+    train(tmp_path / "run", *AUTO, "--max_steps", 0)
+    assert f"validation.structure_dir: {VALIDATION[1]} -> None" in capsys.readouterr().err
 
 
 def test_a_folder_that_holds_a_run_is_not_overwritten(finished, unbroken, capsys):
