@@ -1,10 +1,12 @@
 """Matrix products inside tiles, by the route that suits the hardware."""
 
+from contextlib import suppress
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+_ONEDNN_MIN_PRODUCTS = 1 << 23  # below this, its cost for each call outweighs its speed
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -33,20 +35,40 @@ def is_emulated(x: Tensor) -> bool:
     return x.element_size() == 2 and x.is_cpu and is_concrete(x) and not cpu_multiplies(x.dtype)
 
 
+@cache
+def cpu_prefers_onednn() -> bool:
+    """MKL, torch's fp32 BLAS, leaves AVX-512 unused on AMD's processors. oneDNN does not."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if not has_both or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="ignore") as stream:
+        return "AuthenticAMD" in stream.read(1024)
+    return False
+
+
+def _goes_through_onednn(a: Tensor, b: Tensor) -> bool:
+    """oneDNN would copy a transposed left factor, which costs more than it gains."""
+    return (
+        is_concrete(a)
+        and cpu_prefers_onednn()
+        and a.is_cpu
+        and a.dtype == torch.float32
+        and a.ndim == b.ndim == 2
+        and a.is_contiguous()
+        and a.numel() * b.shape[1] >= _ONEDNN_MIN_PRODUCTS
+    )
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     if is_emulated(a):
         return matmul(a.float(), b.float()).to(a.dtype)
+    if _goes_through_onednn(a, b):
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return a @ b
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if is_emulated(x):
-        return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
-    return F.linear(x, weight, bias)
 
 
 def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Add `a @ b` to `total`, which may have a wider dtype."""
-    if total.dtype != a.dtype or is_emulated(a):
+    if total.dtype != a.dtype or is_emulated(a) or _goes_through_onednn(a, b):
         return total.add_(matmul(a, b))
     return total.addmm_(a, b) if total.ndim == 2 else total.baddbmm_(a, b)

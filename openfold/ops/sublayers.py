@@ -154,4 +154,4 @@ def outer_product_mean(
         return _run(OuterProductKernel, policy, Residual(None, True), [*inputs, add_to], [out])
     else:
         update = _run(OuterProductKernel, policy, None, inputs, [out])
-    return update if add_to is None else add_to + update
+    return update if add_to is None else update + add_to

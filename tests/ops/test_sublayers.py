@@ -189,3 +189,14 @@ def test_second_derivatives_are_refused_rather_than_wrong():
     z = make_inputs(dtype=torch.float32)["z"].requires_grad_()
     with pytest.raises(RuntimeError, match="reference"):
         torch.autograd.grad(PairTransition(C_Z, 2)(z).sum(), z, create_graph=True)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_matmul_route_for_amd_processors(name, monkeypatch):
+    monkeypatch.setattr("openfold.ops.matmul.cpu_prefers_onednn", lambda: True)
+    monkeypatch.setattr("openfold.ops.matmul._ONEDNN_MIN_PRODUCTS", 0)
+    build, names, _ = LAYERS[name]
+    layer, inputs = randomize_(build()), make_inputs(dtype=torch.float32)
+    tiled, plain = (results(layer, names, inputs, p) for p in (TILINGS["two rows"], REFERENCE))
+    torch.testing.assert_close(tiled, plain, atol=1e-4, rtol=1e-4)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from openfold.ops.arguments import Affine
+from openfold.ops.buffers import empty_like
 from openfold.ops.precision import without_autocast
 from openfold.ops.tiled.layers import Layer, flat, write
 from openfold.ops.tiling import Tile, Tiling
@@ -37,10 +38,10 @@ class Kernel:
         return inputs[0].shape
 
     def new_output(self, x: Tensor) -> Tensor:
-        return x if self.overwrite else torch.empty_like(x)
+        return x if self.overwrite else empty_like(x)
 
     def write_output(
-        self, out: Tensor, x: Tensor, tile: Tile, update: Tensor, keep: Tensor | None
+        self, out: Tensor, x: Tensor, tile: tuple[slice, ...], update: Tensor, keep: Tensor | None
     ) -> None:
         target = out[tile]
         update = update.view(target.shape)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from openfold.ops.buffers import empty_like
 from openfold.ops.tiled.kernel import Gradients, Kernel
 from openfold.ops.tiled.layers import Layer, aten, flat
 
@@ -23,7 +23,7 @@ class TransitionKernel(Kernel):
 
     def backward(self, d_out: Tensor, inputs: Sequence[Any], layers: Sequence[Layer]) -> Gradients:
         (x,), (norm, expand, contract) = inputs, layers
-        d_x = torch.empty_like(x)
+        d_x = empty_like(x)
         for tile in self.tiling.tiles(x, expand.weight.shape[0]):
             rows = flat(x[tile])
             normed, moments = norm.normalize(rows)
@@ -52,7 +52,7 @@ class ProjectionKernel(Kernel):
 
     def backward(self, d_out: Tensor, inputs: Sequence[Any], layers: Sequence[Layer]) -> Gradients:
         (x,), (norm, linear) = inputs, layers
-        d_x = torch.empty_like(x)
+        d_x = empty_like(x)
         for tile in self.tiling.tiles(x, 2 * x.shape[-1]):
             rows = flat(x[tile])
             normed, moments = norm.normalize(rows)

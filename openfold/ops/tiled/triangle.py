@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from openfold.ops.buffers import empty
 from openfold.ops.matmul import matmul
 from openfold.ops.precision import edge_scale, product_norm_eps
 from openfold.ops.tiled.kernel import Gradients, Kernel
@@ -37,7 +38,7 @@ class TriangleKernel(Kernel):
         return matmul(a, b.mT) if self.outgoing else matmul(a.mT, b)
 
     def _edges(self, z: Tensor, factor: Tensor | None, norm: Layer, edges: Layer) -> Tensor:
-        both = z.new_empty((edges.weight.shape[0] // 2, *z.shape[:3]))
+        both = empty((edges.weight.shape[0] // 2, *z.shape[:3]), z)
         for tile in self.tiling.tiles(z, edges.weight.shape[0]):
             values, gates = edges.linear_by_channel(norm.normalize(flat(z[tile]))[0]).chunk(2)
             gates.sigmoid_()
@@ -65,10 +66,12 @@ class TriangleKernel(Kernel):
         eps = product_norm_eps(edge_scale(z.shape[2], z.dtype))
         both = self._edges(z, factor, norm_in, edges)
         a, b = both.chunk(2)
-        product = self._multiply(a, b)
+        product = empty(a.shape, a)
+        for run in self._channel_runs(a):
+            product[run] = self._multiply(a[run], b[run])
 
         # Each buffer takes its own gradient; d_z first holds the gate's share of d_normed.
-        d_z = z.new_empty(z.shape)
+        d_z = empty(z.shape, z)
         for tile in tiles:
             normed = norm_in.normalize(flat(z[tile]))[0]
             gates = gate.linear(normed).sigmoid_()
