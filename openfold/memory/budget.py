@@ -1,5 +1,6 @@
 """The fastest execution policy that fits a memory budget."""
 
+import copy
 import json
 import logging
 from functools import lru_cache
@@ -33,12 +34,18 @@ def fit_training(
     device: torch.device,
     layout: Layout | None = None,
     keep_checkpointing: bool = False,
+    longest: int | None = None,
 ) -> ExecutionPolicy:
     """Recompute no more than the budget requires, which by default is the device's memory.
 
     Checkpointing that the user set up is kept: say so with `keep_checkpointing`, unless it already
-    differs from what `model_config(train=True)` gives.
+    differs from what `model_config(train=True)` gives. `longest` is the length of the set's
+    longest sample, which bounds a step where there is no crop or a larger one.
     """
+    data = config.data.train
+    if longest and not (data.crop and data.crop_size and data.crop_size <= longest):
+        config = copy.deepcopy(config)
+        config.data.train.crop, config.data.train.crop_size = True, longest
     planner = Planner(config, device.type, layout)
     budget = budget or device_budget(device, planner.layout.local_ranks)
     policy = _fastest_policy(planner, budget, keep_checkpointing)

@@ -33,10 +33,12 @@ class Start:
     weights: LoadedWeights | None = None
 
 
-def build_model(setup: Setup, seed: int, start: Start, device: torch.device) -> AlphaFold:
+def build_model(
+    setup: Setup, seed: int, start: Start, device: torch.device, longest: int
+) -> AlphaFold:
     """The same network on every rank, with the fastest policy that fits the memory."""
     policy = fit_training(
-        setup.config, setup.memory_budget, device, setup.layout, setup.keep_checkpointing
+        setup.config, setup.memory_budget, device, setup.layout, setup.keep_checkpointing, longest
     )
     torch.manual_seed(seed)
     model = AlphaFold(setup.config)

@@ -50,7 +50,8 @@ def train(
     with ExitStack() as stack:
         stop_request = StopRequest()
         stack.enter_context(handling(STOP_SIGNALS, stop_request))
-        model = build_model(setup, options.seed, start, device)
+        longest = max(int(sets[kind].lengths.max()) for kind in sets.keys() - {"validation"})
+        model = build_model(setup, options.seed, start, device, longest)
         ranks = stack.enter_context(
             joined(placement, device, options.rank_timeout, even_alone=setup.zero_stage > 0)
         )

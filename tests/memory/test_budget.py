@@ -43,6 +43,14 @@ def test_the_users_settings_are_kept(no_tracing, given):
     assert vars(fit_training(config, 10**10, CPU)).items() >= given.items()
 
 
+def test_the_longest_chain_bounds_a_step_without_a_crop(no_tracing):
+    config = model_config("tiny", train=True)
+    config.data.train.crop = False
+    assert fit_training(config, 10**10, CPU).blocks_per_ckpt == 1
+    assert fit_training(config, 10**9, CPU, longest=76).blocks_per_ckpt is None
+    assert not config.data.train.crop
+
+
 def test_checkpointing_every_block_can_be_insisted_on(no_tracing):
     assert fit_training(bare_config(), 10**10, CPU, keep_checkpointing=True).blocks_per_ckpt == 1
 
