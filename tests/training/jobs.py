@@ -47,11 +47,12 @@ def positionals(folder):
     return [*data, folder, EXAMPLE_MAX_TEMPLATE_DATE]
 
 
-def command(folder, *flags, settings=None, preset="tiny", precision="32"):
+def command(folder, *flags, settings=None, preset="tiny", precision="32", unset=()):
     """Arguments that train the micro network. Later flags override earlier ones."""
+    settings = {k: v for k, v in (SETTINGS | (settings or {})).items() if k not in unset}
     common = ["--config_preset", preset, "--accelerator", "cpu", "--log_every_n_steps", 1]
     common += ["--precision", precision] if precision else []
-    words = [*positionals(folder), *common, *as_flags(SETTINGS | (settings or {})), *flags]
+    words = [*positionals(folder), *common, *as_flags(settings), *flags]
     return [str(word) for word in words]
 
 

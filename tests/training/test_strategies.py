@@ -168,7 +168,8 @@ def test_the_shipped_deepspeed_config_trains_in_every_precision(precision, tmp_p
 
 def test_a_legacy_bf16_offload_config_trains(tmp_path):
     flags = ["--deepspeed_config_path", shared_path("deepspeed/legacy_bf16_offload.json")]
-    job = Job(command(tmp_path / "run", *flags, "--max_steps", 3, precision=None)).wait()
+    left_to_the_file = {"precision": None, "unset": ["optimizer.learning_rate"]}
+    job = Job(command(tmp_path / "run", *flags, "--max_steps", 3, **left_to_the_file)).wait()
     assert "ZeRO-2 with optimizer offload" in job.output
     assert "activations bfloat16" in job.output
     assert job.column("train/learning_rate") == pytest.approx([5e-4 / 3, 1e-3 / 3, 5e-4])
