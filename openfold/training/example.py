@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,20 @@ from openfold.resources import EXAMPLE_DIR, EXAMPLE_MAX_TEMPLATE_DATE
 
 PRESET = "tiny"
 # Settings on top of the preset, and defaults of flags. The command line overrides both.
-SETTINGS: dict[str, Any] = {"data.train.crop_size": 64}
+SETTINGS: dict[str, Any] = {
+    "data.train.crop_size": 48,
+    "data.train.subsample_templates": False,
+    "data.common.max_recycling_iters": 0,
+    # On crops, FAPE alone keeps the chain collapsed for longer than the example lasts. The losses
+    # on distances and bonds open it up from the first steps.
+    "loss.drmsd.weight": 0.1,
+    "loss.violation.weight": 0.3,
+    "loss.distogram.weight": 1.0,
+    "loss.masked_msa.weight": 0.2,
+    "ema.decay": 0.98,
+}
 FLAGS: dict[str, Any] = {
-    "max_steps": 400,
+    "max_steps": 800,
     "val_check_interval": 100,
     "num_sanity_val_steps": -1,
     "log_every_n_steps": 20,
@@ -62,8 +74,8 @@ def closing_words(folder: Path, rows: list[dict[str, Any]]) -> str:
             "  metrics.jsonl          every logged number",
             "",
             "To predict with these weights:",
-            f"  openfold predict {shlex.quote(str(EXAMPLE_DIR / 'fasta'))} \\",
+            f"  {shlex.quote(sys.executable)} -m openfold predict {shlex.quote(str(EXAMPLE_DIR / 'fasta'))} \\",
             f"    --use_precomputed_alignments {shlex.quote(str(DATA['val_alignment_dir']))} \\",
-            f"    --openfold_checkpoint_path {weights} --output_dir {folder} --skip_relaxation",
+            f"    --weights {weights} --output_dir {folder} --skip_relaxation",
         ]
     )
