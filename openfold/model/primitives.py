@@ -1,6 +1,7 @@
 """Linear layers with the supplement's initialisation (section 1.11.4), LayerNorm and dropout."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,7 +22,7 @@ def _truncated_normal_(weight: Tensor, variance: float) -> None:
     weight.uniform_(-_TRUNCATED_MASS, _TRUNCATED_MASS).erfinv_().mul_(std * math.sqrt(2))
 
 
-_INITIALISERS = {
+_INITIALISERS: dict[str, Callable[[Tensor], object]] = {
     "default": lambda weight: _truncated_normal_(weight, 1.0),  # LeCun
     "relu": lambda weight: _truncated_normal_(weight, 2.0),  # He
     "glorot": nn.init.xavier_uniform_,

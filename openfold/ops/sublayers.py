@@ -147,9 +147,9 @@ def outer_product_mean(
             bias_scale = bias_scale * pair_mask
         outer_scale = bias_scale * (root_depth.mT * root_depth) * (shared_rows > 0)
     a, b = (left_right * (msa_mask / root_depth)[..., None].to(dtype)).chunk(2, -1)
-    inputs = [a, b, outer_scale[..., None].to(dtype), bias_scale[..., None].to(dtype)]
+    inputs = a, b, outer_scale[..., None].to(dtype), bias_scale[..., None].to(dtype)
     if _is_plain(policy, a):
-        update = reference.outer_product(*inputs, out)  # type: ignore[call-arg]
+        update = reference.outer_product(*inputs, out)
     elif add_to is not None and overwrite:
         return _run(OuterProductKernel, policy, Residual(None, True), [*inputs, add_to], [out])
     else:

@@ -74,7 +74,8 @@ def closing_words(folder: Path, rows: list[dict[str, Any]]) -> str:
             "  metrics.jsonl          every logged number",
             "",
             "To predict with these weights:",
-            f"  {shlex.quote(sys.executable)} -m openfold predict {shlex.quote(str(EXAMPLE_DIR / 'fasta'))} \\",
+            f"  {shlex.quote(sys.executable)} -m openfold predict \\",
+            f"    {shlex.quote(str(EXAMPLE_DIR / 'fasta'))} \\",
             f"    --use_precomputed_alignments {shlex.quote(str(DATA['val_alignment_dir']))} \\",
             f"    --weights {weights} --output_dir {folder} --skip_relaxation",
         ]

@@ -45,7 +45,8 @@ def spoil(monkeypatch, name, index, factor):
         results = right(*args)
         if index is None:
             return results * factor
-        return [r * factor if i == index and r is not None else r for i, r in enumerate(results)]
+        filled = [*args[-2], args[-1]][index]  # out, d_q, d_k, d_v, d_bias
+        return None if filled is None else filled.mul_(factor)
 
     monkeypatch.setattr(attention_core, name, wrong)
 
@@ -61,8 +62,8 @@ def test_the_portable_back_end_passes(dtype, caplog):
     [
         ("attend", None, 1.01, "the output"),
         ("attend", None, torch.nan, "the output"),
-        ("attention_backward", 1, 1.01, "a gradient"),
-        ("attention_backward", 3, 1.01, "a gradient"),
+        ("attend_with_gradients", 2, 1.01, "a gradient"),
+        ("attend_with_gradients", 4, 1.01, "a gradient"),
     ],
 )
 def test_a_wrong_kernel_is_caught(monkeypatch, caplog, name, index, factor, blamed):

@@ -73,7 +73,7 @@ class AttentionKernel(Kernel):
             *parts, d_tile_bias = triton_core.attention_backward(
                 d_out, q, k, v, *offsets, out, saved
             )
-            if d_bias is not None:
+            if d_bias is not None and d_tile_bias is not None:
                 d_bias += d_tile_bias
             d_projected = torch.stack([part.transpose(2, 3) for part in parts], 3)
             return out.transpose(2, 3).reshape(d_attended.shape), d_projected.view(projected.shape)

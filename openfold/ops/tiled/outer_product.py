@@ -53,7 +53,8 @@ class OuterProductKernel(Kernel):
         for square in self._squares(a):
             update = output.product(_outer(*_sides(a, b, square), a.shape[-1]))
             update = update.view(out[square].shape).mul_(outer_scale[square])
-            update.addcmul_(bias_scale[square], output.bias)
+            if output.bias is not None:
+                update.addcmul_(bias_scale[square], output.bias)
             self.write_output(out, pair[0] if pair else out, square, update, None)
         return out
 
