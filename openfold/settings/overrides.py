@@ -67,7 +67,7 @@ def read_overrides(path: PathLike) -> dict[str, Any]:
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)
         for key, value in pairs:
-            if table[key] != value:
+            if table[key] is not value and table[key] != value:
                 raise InputError(f"{path}: {key!r} is given twice, with different values.")
         return table
 

@@ -134,6 +134,7 @@ def test_json_is_flat_or_nested_and_set_comes_last(tmp_path, encoding):
         ('{"ema.decay": 0.5,}', "line 1"),
         ("[1]", "expected a JSON object"),
         ('{"ema.decay": 0.5, "ema.decay": 0.6}', "given twice"),
+        ('{"ema.decay": NaN}', "ema.decay is nan"),
         ('{"ema.decai": 0.5}', "Did you mean 'ema.decay'"),
         ('{"format_version": 2}', "format version 2"),
     ],
