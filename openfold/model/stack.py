@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from openfold.model.primitives import one_batch_axis
 from openfold.ops.backends import remember_backend
 from openfold.ops.checkpointing import State, run_blocks
 from openfold.ops.matmul import is_concrete
+from openfold.ops.padding import without_padding
 from openfold.ops.policy import PolicyModule, set_policy
 from openfold.ops.precision import compute_dtype, compute_precision, to_compute
 from openfold.ops.selfcheck import resolve_backend
@@ -41,8 +43,8 @@ class Stack(PolicyModule):
         with compute_precision(self.policy, state[0].device):
             self._check_backend(state[0])
             copy = not torch.is_grad_enabled()  # the blocks then work in place
-            results = run_blocks(
-                list(self.blocks),
+            results = without_padding(
+                partial(run_blocks, list(self.blocks), policy=self.policy),
                 tuple(one_batch_axis(to_compute(x, copy).contiguous(), 3) for x in state),
                 tuple(one_batch_axis(mask, 2) for mask in masks),
                 self.policy,

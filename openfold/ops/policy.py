@@ -28,6 +28,8 @@ class ExecutionPolicy:
     offload_activations: bool = False
     compile: bool = False
     autotune: bool = False
+    # On a CPU, run a batch's samples at their own sizes. False keeps the padding, as a GPU does.
+    skip_padding: bool = True
     # For the memory plan: on fake tensors, stop after two tiles. The rest repeat the second's peak.
     first_tiles_only: bool = False
 

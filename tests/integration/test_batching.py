@@ -19,6 +19,7 @@ from openfold.losses.permutation import align_ground_truth
 from openfold.losses.total import AlphaFoldLoss
 from openfold.metrics.summary import structure_metrics
 from openfold.model.model import AlphaFold
+from openfold.ops.policy import set_policy
 from openfold.resources import EXAMPLE_DIR
 from tests.support import micro_config, randomize_, shared_path
 
@@ -33,14 +34,21 @@ EVERY_LOSS = {
     },
 }
 
-back_ends = pytest.mark.parametrize("backend", ["reference", "portable"])
+# A CPU cuts the padding off, and a GPU masks it.
+back_ends = pytest.mark.parametrize("backend", ["reference", "portable", "portable-masked"])
 both_variants = pytest.mark.parametrize("multimer", [False, True], ids=["monomer", "multimer"])
+
+
+def on_back_end(model, backend):
+    name, _, masked = backend.partition("-")
+    set_policy(model, replace(model.policy, backend=name, skip_padding=not masked))
+    return model
 
 
 @cache
 def network(multimer, backend="portable"):
-    config = micro_config(multimer, overrides=EVERY_LOSS | {"globals.backend": backend})
-    return randomize_(AlphaFold(config), seed=0).train()
+    model = AlphaFold(micro_config(multimer, overrides=EVERY_LOSS))
+    return on_back_end(randomize_(model, seed=0).train(), backend)
 
 
 def batch_of(model, targets):
@@ -154,14 +162,15 @@ def test_a_batch_of_the_example_is_the_mean_of_its_samples(multimer, backend):
 )
 def test_a_batch_of_pdb_entries_is_the_mean_of_its_samples(tmp_path, names, backend):
     root = shared_path("data/pdb_set")
-    config = micro_config("_" not in names[0], overrides=EVERY_LOSS | {"globals.backend": backend})
+    config = micro_config("_" not in names[0], overrides=EVERY_LOSS)
     config.data.train.crop_size = 40
     (tmp_path / "keep.txt").write_text("\n".join(names))
     folders = (root / name for name in ("mmcif", "alignments", "template_mmcif"))
     chains = ChainSet(DataSource("train", *folders, filter_path=tmp_path / "keep.txt"), config)
     targets = [chains.load(item) for item in range(len(chains))]
     assert len(targets) == len(names)
-    assert_batch_is_the_mean_of_its_samples(randomize_(AlphaFold(config), seed=1), targets)
+    model = on_back_end(randomize_(AlphaFold(config), seed=1), backend)
+    assert_batch_is_the_mean_of_its_samples(model, targets)
 
 
 def with_noisy_padding(batch, multimer):
