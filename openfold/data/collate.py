@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import safetensors.torch
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 
 from openfold.data.featurize import Sample
-from openfold.data.transforms.passes import NO_ROW
+from openfold.data.transforms.passes import NO_ROW, cluster_count
 from openfold.errors import InputError
-from openfold.features import EXTRA, MSA, RES, SCHEMA, Feature, pad_and_stack
+from openfold.features import EXTRA, MSA, RES, SCHEMA, TEMPLATE, Feature, pad_and_stack
 from openfold.files import PathLike, atomic_write
 
 _FORMAT = 1
@@ -105,12 +106,20 @@ def _from_arrays(*values: Any) -> CompactBatch:
     return CompactBatch(*values)._map(torch.from_numpy)
 
 
-def collate(samples: Sequence[Sample]) -> CompactBatch:
-    """Pad length, depth and template count to the largest among `samples`."""
+def largest_sizes(config: ConfigDict, mode: str) -> dict[str, int]:
+    """The most rows, templates and, if there is a crop, residues that a sample can have."""
+    data = config.data[mode]
+    sizes = {MSA: cluster_count(config, mode), EXTRA: data.max_extra_msa}
+    sizes[TEMPLATE] = data.max_templates if config.data.common.use_templates else 0
+    return sizes | ({RES: data.crop_size} if data.crop and data.crop_size else {})
+
+
+def collate(samples: Sequence[Sample], at_least: Mapping[str, int] | None = None) -> CompactBatch:
+    """Pad length, depth and template count to the largest among `samples`, or to `at_least`."""
     tensors = [{name: torch.from_numpy(a) for name, a in s.arrays.items()} for s in samples]
     return CompactBatch(
         names=tuple(sample.name for sample in samples),
-        tensors=pad_and_stack(tensors, COMPACT_SCHEMA),
+        tensors=pad_and_stack(tensors, COMPACT_SCHEMA, at_least),
         weights=torch.ones(len(samples), dtype=torch.float32),
         notices=tuple(notice for sample in samples for notice in sample.notices),
     )

@@ -9,7 +9,9 @@ from typing import NoReturn
 import torch
 from ml_collections import ConfigDict
 
+from openfold.data.collate import largest_sizes
 from openfold.errors import InputError
+from openfold.features import RES
 from openfold.memory.capacity import device_budget, format_bytes, host_memory
 from openfold.memory.layout import Layout
 from openfold.memory.plan import Planner
@@ -42,8 +44,9 @@ def fit_training(
     differs from what `model_config(train=True)` gives. `longest` is the length of the set's
     longest sample, which bounds a step where there is no crop or a larger one.
     """
-    data = config.data.train
-    if longest and not (data.crop and data.crop_size and data.crop_size <= longest):
+    crop = largest_sizes(config, "train").get(RES)
+    # Under --compile, every batch is padded to the crop.
+    if longest and (crop is None or (longest < crop and not config.globals.compile)):
         config = copy.deepcopy(config)
         config.data.train.crop, config.data.train.crop_size = True, longest
     planner = Planner(config, device.type, layout)

@@ -6,6 +6,7 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
+from openfold.data.collate import largest_sizes
 from openfold.features import CHANNEL, EXTRA, FULL_RES, MSA, RES, SCHEMA, TEMPLATE, Batch
 from openfold.geometry.atoms import atom14_masks
 from openfold.geometry.labels import structure_labels
@@ -37,13 +38,8 @@ class Shape:
     @classmethod
     def largest(cls, config: ConfigDict, mode: str, residues: int, batch_size: int = 1) -> "Shape":
         """A batch with as many rows and passes as `config.data[mode]` allows."""
-        data, common = config.data[mode], config.data.common
-        templates = data.max_templates if common.use_templates else 0
-        clusters = data.max_msa_clusters
-        if common.reduce_msa_clusters_by_max_templates:
-            clusters -= templates
-        passes = common.max_recycling_iters + 1
-        return cls(residues, clusters, data.max_extra_msa, templates, passes, batch_size)
+        sizes, passes = largest_sizes(config, mode), config.data.common.max_recycling_iters + 1
+        return cls(residues, sizes[MSA], sizes[EXTRA], sizes[TEMPLATE], passes, batch_size)
 
 
 def synthetic_batch(

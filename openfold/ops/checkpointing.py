@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from openfold.ops.policy import ExecutionPolicy
 
 State = tuple[Tensor, ...]
-# One graph for each kind of block, with and without gradients, for each count of tiles.
+# One graph for each kind of block, with and without gradients, for each shape.
 _COMPILED_VARIANTS = 256
 
 
@@ -61,10 +61,13 @@ def _call_block(block: nn.Module, recompute: bool, *tensors: Tensor) -> State:
 
 @cache
 def _compiled_call() -> Callable[..., State]:
-    """Blocks of one kind share a graph, because their parameters are inputs to it."""
+    """Blocks of one kind share a graph, because their parameters are inputs to it.
+
+    Sizes are fixed: symbolic ones make tracing several times slower, and tile loops pin them.
+    """
     limits = torch._dynamo.config
     limits.recompile_limit = max(limits.recompile_limit, _COMPILED_VARIANTS)
-    return torch.compile(_call_block)
+    return torch.compile(_call_block, dynamic=False)
 
 
 def run_blocks(

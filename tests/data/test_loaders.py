@@ -277,3 +277,21 @@ def test_workers_outlive_the_jobs_signals_but_not_their_parent(cache_dir, ending
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize("multimer", [False, True], ids=["monomer", "multimer"])
+def test_batches_for_compiled_blocks_all_have_the_largest_shape(cache_dir, multimer):
+    def shapes(compiled):
+        config = loader_config(multimer)
+        config.globals.compile = compiled
+        config.data.train.update(crop_size=600, max_msa_clusters=70, max_extra_msa=80)
+        loader = train_loader(example_set(config, cache_dir), None, config, seed=0)
+        batches = [expand(compact, config) for compact in islice(loader, 4)]
+        loader.close()
+        for batch in batches:
+            validate(batch)
+        names = "msa_mask", "extra_msa_mask", "template_aatype"
+        return {tuple(batch[name].shape[1:3] for name in names) for batch in batches}
+
+    assert len(shapes(False)) > 1
+    assert shapes(True) == {((70, 600), (80, 600), (2, 600))}

@@ -116,3 +116,15 @@ def test_a_control_groups_limit_counts(tmp_path, groups, files):
 
 def test_ranks_on_a_cpu_share_its_memory():
     assert device_budget(CPU, local_ranks=4) == device_budget(CPU) // 4 < host_memory() / 4
+
+
+@pytest.mark.parametrize(("compiled", "planned"), [(False, 40), (True, 64)])
+def test_a_compiled_run_is_planned_at_the_crop_that_it_pads_to(monkeypatch, compiled, planned):
+    lengths = []
+    monkeypatch.setattr(
+        Planner, "fits", lambda _, __, shape, ___: not lengths.append(shape.residues)
+    )
+    config = model_config("tiny", train=True)
+    config.globals.compile = compiled
+    fit_training(config, 10**9, CPU, longest=40)
+    assert lengths == [planned]

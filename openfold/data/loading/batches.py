@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from ml_collections import ConfigDict
 
-from openfold.data.collate import CompactBatch, collate
+from openfold.data.collate import CompactBatch, collate, largest_sizes
 from openfold.data.featurize import Mode, Sample, featurize
 from openfold.data.loading.chain_set import ChainSet
 from openfold.data.loading.schedule import Draw, Pool, Schedule
@@ -55,7 +55,9 @@ class TrainBatches:
             self._fill_slot(step, slot, draws[slot], recycles + 1, failures)
             for slot in range(first, first + self.batch_size)
         ]
-        return replace(collate(samples), failures=tuple(failures), step=step)
+        # Compiled blocks serve one shape, so then every batch has the largest.
+        sizes = largest_sizes(self.config, "train") if self.config.globals.compile else None
+        return replace(collate(samples, sizes), failures=tuple(failures), step=step)
 
     def _fill_slot(
         self, step: int, slot: int, drawn: Draw, passes: int, failures: Failures

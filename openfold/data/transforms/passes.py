@@ -28,7 +28,7 @@ def draw_pass(
     rows = np.arange(len(alignment.tokens))
     if settings.block_delete_msa:
         rows = msa.surviving_rows(len(rows), data.block_delete_msa, rng)
-    centres, others = np.split(msa.shuffle_after_query(rows, rng), [_cluster_count(config, mode)])
+    centres, others = np.split(msa.shuffle_after_query(rows, rng), [cluster_count(config, mode)])
 
     tokens = alignment.tokens[centres]
     sites = rng.random(tokens.shape, dtype=np.float32) < settings.masked_msa_replace_fraction
@@ -49,7 +49,7 @@ def draw_pass(
     }
 
 
-def _cluster_count(config: ConfigDict, mode: str) -> int:
+def cluster_count(config: ConfigDict, mode: str) -> int:
     common, settings = config.data.common, config.data[mode]
     shares_rows = common.reduce_msa_clusters_by_max_templates and common.use_templates
     return settings.max_msa_clusters - (settings.max_templates if shares_rows else 0)
