@@ -11,19 +11,20 @@ from openfold.resources import EXAMPLE_DIR, EXAMPLE_MAX_TEMPLATE_DATE
 PRESET = "tiny"
 # Settings on top of the preset, and defaults of flags. The command line overrides both.
 SETTINGS: dict[str, Any] = {
-    "data.train.crop_size": 48,
+    "data.train.crop_size": 40,
+    "data.train.max_templates": 1,
     "data.train.subsample_templates": False,
     "data.common.max_recycling_iters": 0,
-    # On crops, FAPE alone keeps the chain collapsed for longer than the example lasts. The losses
-    # on distances and bonds open it up from the first steps.
-    "loss.drmsd.weight": 0.1,
-    "loss.violation.weight": 0.3,
+    # On crops, FAPE alone keeps the chain collapsed for longer than the example lasts. The loss
+    # on distances opens it up from the first steps.
+    "loss.drmsd.weight": 0.05,
     "loss.distogram.weight": 1.0,
     "loss.masked_msa.weight": 0.2,
+    "optimizer.learning_rate": 1e-3,  # small crops give noisier gradients than whole chains
     "ema.decay": 0.98,
 }
 FLAGS: dict[str, Any] = {
-    "max_steps": 800,
+    "max_steps": 1000,
     "val_check_interval": 100,
     "num_sanity_val_steps": -1,
     "log_every_n_steps": 20,
