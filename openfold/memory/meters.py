@@ -36,7 +36,7 @@ class TensorMeter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:  # only fake tensors are asked this way, and often
             return args[0].fake_device
-        result = func(*args, **(kwargs or {}))
+        result = self.run(func, args, kwargs or {})
         self.calls += 1
         if not (func.is_view or func._schema.is_mutable):
             inputs = {id(x.untyped_storage()) for x in args if isinstance(x, Tensor)}
@@ -44,6 +44,9 @@ class TensorMeter(TorchDispatchMode):
                 if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in inputs:
                     self.count(tensor)
         return result
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
     def count(self, *tensors: Tensor) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from openfold.memory.meters import TensorMeter, size_of, trainable_bytes
+from openfold.memory.shortcuts import FakeMeter
 from openfold.model.stack import Stack
 from openfold.ops.policy import PolicyModule, set_policy
 
@@ -19,13 +20,13 @@ from openfold.ops.policy import PolicyModule, set_policy
 class Ledger:
     """What the stand-ins share during one trace."""
 
-    meter: TensorMeter = field(default_factory=TensorMeter)
+    meter: TensorMeter = field(default_factory=FakeMeter)
     offload: bool = False
     offloaded: int = 0
     kept: dict[tuple[Any, ...], int] = field(default_factory=dict)
 
     def restart(self, offload: bool) -> None:
-        self.meter, self.offload, self.offloaded, self.kept = TensorMeter(), offload, 0, {}
+        self.meter, self.offload, self.offloaded, self.kept = FakeMeter(), offload, 0, {}
 
 
 def make_fake_(root: nn.Module) -> None:

@@ -12,6 +12,7 @@ from openfold.memory.layout import Layout, training_state
 from openfold.memory.meters import TensorMeter, allocator_peak
 from openfold.memory.plan import Planner, largest_size
 from openfold.memory.report import format_report
+from openfold.memory.shortcuts import FakeMeter
 from openfold.memory.synthetic import synthetic_batch
 from openfold.memory.trace import parameter_bytes, policy_on
 from openfold.model.model import AlphaFold
@@ -60,6 +61,19 @@ def test_the_plan_is_within_a_tenth_of_a_real_step(config, residues):
     planned = planner.footprint(planner.policy, shape)
     assert planned.total == pytest.approx(allocator_peak(real_step, CPU), rel=0.1)
     assert not planner.plainly_fits(planner.policy, shape, planned.total)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["train", "predict"])
+def test_the_shortcuts_of_a_trace_change_no_figure(mode, monkeypatch):
+    def trace():
+        config = micro_config(multimer=mode == "predict", overrides={"globals.precision": "bf16"})
+        planner = Planner(config, "cpu", mode=mode)
+        return planner.trace(planner.policy, planner.shape(24))
+
+    quick = trace()
+    monkeypatch.setattr(FakeMeter, "run", TensorMeter.run)
+    assert quick == trace()
 
 
 @pytest.mark.slow
