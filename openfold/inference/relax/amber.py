@@ -9,16 +9,22 @@ import logging
 
 import numpy as np
 from ml_collections import ConfigDict
+from scipy.spatial import KDTree
 
 from openfold.errors import InputError
 from openfold.inference.relax.violations import violating_residues
 from openfold.np.protein import Protein
+from openfold.np.residue_constants import atom_order
 
 logger = logging.getLogger(__name__)
 
 INSTALL_HINT = (
     'Relaxation needs OpenMM and PDBFixer: run pip install ".[relax]" in the OpenFold folder.'
 )
+# Undertrained weights pile the residues up, and the minimiser would toil long and in vain.
+_PILED_DISTANCE = 2.0  # Å between two Cα atoms
+_PILED_SHARE = 0.25
+_PILED_ALWAYS_TRIED = 20
 
 
 def relaxation_available() -> bool:
@@ -68,6 +74,15 @@ def _check_input(protein: Protein, config: ConfigDict) -> None:
     if outside := [place for place in config.exclude_residues if place not in range(length)]:
         raise InputError(
             f"relax.exclude_residues has {outside[0]}, but the residues run from 0 to {length - 1}"
+        )
+    slot = atom_order["CA"]
+    ca = protein.atom_positions[protein.atom_mask[:, slot] > 0.5, slot]
+    piled = int((KDTree(ca).query(ca, k=2)[0][:, 1] < _PILED_DISTANCE).sum())
+    if piled > max(_PILED_ALWAYS_TRIED, _PILED_SHARE * len(ca)):
+        raise InputError(
+            f"Relaxation was not tried: {piled} of {len(ca)} Cα atoms lie within "
+            f"{_PILED_DISTANCE:g} Å of another. A force field cannot unfold a collapsed chain, "
+            "which usually comes from weights that need more training."
         )
 
 

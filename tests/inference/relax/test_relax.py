@@ -127,6 +127,12 @@ def test_a_result_with_more_violations_is_refused(settings):
         relax(protein, settings)
 
 
+def test_a_collapsed_chain_is_refused_at_once(settings):
+    protein = protein_of([haemoglobin()[0]])
+    with pytest.raises(InputError, match="not tried: 141 of 141 Cα atoms lie within 2 Å"):
+        relax(replace(protein, atom_positions=0.3 * protein.atom_positions), settings)
+
+
 def test_bad_input_is_named(settings):
     protein = protein_of([peptide()])
     with pytest.raises(InputError, match="not finite"):
