@@ -16,6 +16,8 @@ from openfold.errors import InputError
 from openfold.training.cluster import Placement, free_port
 
 T = TypeVar("T")
+# gloo raises plain RuntimeErrors, and those of transfers that share a failed link name no source.
+_LOST_CONTACT = re.compile(r"gloo/|NCCL|pair closure|(closed|reset) by peer|Timed out waiting")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def joined(
         ranks.wait_for_all()
         yield ranks
     except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or re.search(r"gloo/|NCCL", str(error))):
+        if not (isinstance(error, dist.DistError) or _LOST_CONTACT.search(str(error))):
             raise
         raise InputError(
             f"Rank {placement.rank} has no contact with the other ranks (they meet at "

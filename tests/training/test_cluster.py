@@ -8,9 +8,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
+import torch
 
 from openfold.errors import InputError
 from openfold.training.cluster import Placement, find_placement, first_host, free_port
+from openfold.training.ranks import joined
 from openfold.training.signals import requeue_under_slurm
 from tests.support import REPOSITORY
 from tests.training import faults
@@ -166,6 +168,25 @@ def test_a_silent_rank_ends_the_job_within_the_timeout(tmp_path):
     job.processes[0].join(TIMEOUT)
     job.processes[1].kill()
     assert "did not answer within 10 s" in job.wait(1, -signal.SIGKILL).output
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Application timeout caused pair closure", InputError),
+        ("Connection closed by peer [127.0.0.1]:4000", InputError),
+        ("Timed out waiting 10000ms for recv operation to complete", InputError),
+        ("mat1 and mat2 shapes cannot be multiplied", RuntimeError),
+    ],
+)
+def test_only_a_lost_link_is_reported_as_one(message, expected, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError(message)
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.distributed, "init_process_group", fail)
+    with pytest.raises(expected), joined(Placement(), torch.device("cpu"), 10, even_alone=True):
+        pass
 
 
 @contextmanager
