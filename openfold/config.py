@@ -1,51 +1,70 @@
 """Every setting and every preset. This is the file to edit.
 
 The `_*_settings` functions hold the defaults, which are `initial_training`. `PRESETS` lists what
-each other preset changes. A `FieldReference` is one value under several keys: setting any of the
-keys sets them all.
+each other preset changes. A key is declared here and nowhere else: with a bare default, which
+allows any value of that type, or inside a word from `allowed.py`, such as `count(256)`.
 """
 
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
+from openfold.allowed import (
+    AUTO,
+    Setting,
+    as_setting,
+    below_one,
+    choice,
+    count,
+    linked,
+    list_of,
+    non_negative,
+    or_auto,
+    or_null,
+    positive,
+    share,
+)
 from openfold.errors import InputError, nearest
 
 Settings = dict[str, Any]
 
 
 class _Linked:
+    """Each is one value under several keys: setting any of the keys sets them all."""
+
     def __init__(self) -> None:
-        self.c_m = FieldReference(256)  # width of the MSA representation
-        self.c_z = FieldReference(128)  # pair representation
-        self.c_s = FieldReference(384)  # single representation
-        self.c_t = FieldReference(64)  # template pair representation
-        self.c_e = FieldReference(64)  # extra-MSA representation
-        self.is_multimer = FieldReference(False)
-        self.use_templates = FieldReference(True)
-        self.template_torsions = FieldReference(True)
-        self.fused_triangle_weights = FieldReference(False)
-        self.opm_first = FieldReference(False)
-        self.tm_enabled = FieldReference(False)
-        self.plddt_bins = FieldReference(50)
-        self.distogram_bins = FieldReference(64)
-        self.tm_bins = FieldReference(64)
-        self.masked_msa_classes = FieldReference(23)
-        self.eps = FieldReference(1e-8)
+        self.c_m = linked(count(256))  # width of the MSA representation
+        self.c_z = linked(count(128))  # pair representation
+        self.c_s = linked(count(384))  # single representation
+        self.c_t = linked(count(64))  # template pair representation
+        self.c_e = linked(count(64))  # extra-MSA representation
+        self.is_multimer = linked(False)
+        self.use_templates = linked(True)
+        self.template_torsions = linked(True)
+        self.fused_triangle_weights = linked(False)
+        self.opm_first = linked(False)
+        self.tm_enabled = linked(False)
+        self.plddt_bins = linked(count(50, least=2))
+        self.distogram_bins = linked(count(64, least=2))
+        self.tm_bins = linked(count(64, least=2))
+        self.tm_max_bin = linked(positive(31.0))  # Å
+        self.masked_msa_classes = linked(count(23))
+        self.eps = linked(positive(1e-8))
 
 
 def _global_settings(link: _Linked) -> Settings:
     return {
-        # "32", "bf16" or "16". With no --precision, the command line picks one for the hardware.
-        "precision": "32",
-        # "auto", "portable" (tiled, any device), "triton" (CUDA) or "reference" (plain, slow).
-        "backend": "auto",
+        # With "auto", training takes the best that the hardware has, and all else is in fp32.
+        "precision": choice("auto", among=("auto", "32", "bf16", "16")),
+        # "portable" runs on any device, "triton" on CUDA, and "reference" runs all as written.
+        "backend": choice("auto", among=("auto", "portable", "triton", "reference")),
         "dropout": True,
         # Rows in a tile. None sizes the tiles for the hardware.
-        "chunk_size": None,
-        # Blocks between stored activations. None stores every sublayer's input instead.
-        "blocks_per_ckpt": None,
-        "checkpointed_share": 1.0,  # of each stack's blocks, when blocks_per_ckpt is set
+        "chunk_size": or_null(count(None)),
+        # Blocks between stored activations. None stores every sublayer's input instead. With
+        # "auto", training recomputes as few blocks as its memory allows.
+        "blocks_per_ckpt": or_auto(or_null(count("auto"))),
+        "checkpointed_share": share(1.0),  # of each stack's blocks, when blocks_per_ckpt is set
         "offload_activations": False,  # keep the checkpointed blocks' inputs on the host
         "compile": False,  # torch.compile for each block
         "autotune": False,  # pick tile sizes by timing; runs no longer repeat exactly
@@ -67,60 +86,67 @@ def _global_settings(link: _Linked) -> Settings:
 def _data_settings(link: _Linked) -> Settings:
     whole_chain = {
         "crop": False,
-        "crop_size": None,
-        "max_msa_clusters": 128,
-        "max_extra_msa": 1024,
-        "masked_msa_replace_fraction": 0.15,
+        "crop_size": or_null(count(None)),
+        "max_msa_clusters": count(128),
+        "max_extra_msa": count(1024, least=0),
+        "masked_msa_replace_fraction": share(0.15),
         "block_delete_msa": False,
-        "max_template_hits": 4,  # hits that are considered
-        "max_templates": 4,  # templates that the network sees
+        "max_template_hits": count(4, least=0),  # hits that are considered
+        "max_templates": count(4, least=0),  # templates that the network sees
         "subsample_templates": False,  # keep a random number of them, possibly none
-        "uniform_recycling": False,  # draw the number of recycles for each step
+        "uniform_recycling": False,  # draw the number of recycles for each step or target
     }
     return {
         "common": {
-            "max_recycling_iters": 3,
+            "max_recycling_iters": count(3, least=0),
             "resample_msa_in_recycling": True,
-            "max_msa_rows": 12_000,  # read for one chain, shared among its files
-            "max_pairing_rows": 50_000,  # complexes: read for one chain, to pair by species
-            "max_msa_rows_per_chain": 2048,  # complexes: kept for one chain, after pairing
+            "max_msa_rows": count(12_000),  # read for one chain, shared among its files
+            "max_pairing_rows": count(50_000),  # complexes: read for one chain, to pair by species
+            "max_msa_rows_per_chain": count(2048),  # complexes: kept for one chain, after pairing
             "reduce_msa_clusters_by_max_templates": False,
             "use_templates": link.use_templates,
             "use_template_torsion_angles": link.template_torsions,
-            "masked_msa": {"profile_prob": 0.1, "same_prob": 0.1, "uniform_prob": 0.1},
+            "masked_msa": {
+                "profile_prob": share(0.1),
+                "same_prob": share(0.1),
+                "uniform_prob": share(0.1),
+            },
         },
         "train": whole_chain
         | {
             "crop": True,
-            "crop_size": 256,
+            "crop_size": or_null(count(256)),
             "block_delete_msa": True,
             "subsample_templates": True,
-            "shuffle_top_k_prefiltered": 20,  # the template hits are drawn from this many
+            # The template hits are drawn from this many.
+            "shuffle_top_k_prefiltered": or_null(count(20, least=0)),
             "uniform_recycling": True,
-            "distillation_prob": 0.75,
-            "max_distillation_msa_clusters": 1000,
-            "spatial_crop_prob": 0.5,  # complexes only
-            "interface_threshold": 10.0,  # Å
+            "distillation_prob": share(0.75),
+            "max_distillation_msa_clusters": count(1000),
+            "spatial_crop_prob": share(0.5),  # complexes only
+            "interface_threshold": positive(10.0),  # Å
         },
         "eval": dict(whole_chain),
-        "predict": whole_chain | {"max_msa_clusters": 512},
+        "predict": whole_chain | {"max_msa_clusters": count(512)},
         "block_delete_msa": {
-            "num_blocks": 5,
-            "msa_fraction_per_block": 0.3,
+            "num_blocks": count(5, least=0),
+            "msa_fraction_per_block": share(0.3),
             "randomize_num_blocks": False,
         },
-        "supervised": {"clamp_prob": 0.9},
+        "supervised": {"clamp_prob": share(0.9)},
         "filters": {
-            "max_resolution": 9.0,  # Å
-            "max_single_aa_share": 0.8,
-            "min_template_age_days": 60,  # before the target's own release
-            "min_distillation_plddt": 50.0,
-            "min_multimer_distillation_length": 200,
+            "max_resolution": non_negative(9.0),  # Å
+            "max_single_aa_share": share(0.8),
+            "min_template_age_days": count(60, least=0),  # before the target's own release
+            "min_distillation_plddt": non_negative(50.0),
+            "min_multimer_distillation_length": count(200, least=0),
         },
         "data_module": {
             "data_loaders": {
-                "batch_size": 1,  # per rank
-                "num_workers": None,  # per rank; None follows the cores available
+                "batch_size": count(1),  # per rank
+                "num_workers": or_null(
+                    count(None, least=0)
+                ),  # per rank; None follows the cores available
                 "bucket_by_length": False,  # put chains of similar length in one step
             },
         },
@@ -130,14 +156,14 @@ def _data_settings(link: _Linked) -> Settings:
 def _pair_stack_settings(link: _Linked) -> Settings:
     return {
         "c_z": link.c_z,
-        "c_hidden_opm": 32,
-        "c_hidden_mul": 128,
-        "c_hidden_pair_att": 32,
-        "no_heads_msa": 8,
-        "no_heads_pair": 4,
-        "transition_n": 4,
-        "msa_dropout": 0.15,
-        "pair_dropout": 0.25,
+        "c_hidden_opm": count(32),
+        "c_hidden_mul": count(128),
+        "c_hidden_pair_att": count(32),
+        "no_heads_msa": count(8),
+        "no_heads_pair": count(4),
+        "transition_n": count(4),
+        "msa_dropout": below_one(0.15),
+        "pair_dropout": below_one(0.25),
         "opm_first": link.opm_first,
         "fuse_projection_weights": link.fused_triangle_weights,
     }
@@ -148,23 +174,27 @@ def _template_settings(link: _Linked) -> Settings:
         "enabled": link.use_templates,
         "embed_angles": link.template_torsions,
         "use_unit_vector": False,
-        "distogram": {"min_bin": 3.25, "max_bin": 50.75, "no_bins": 39},
+        "distogram": {
+            "min_bin": non_negative(3.25),
+            "max_bin": positive(50.75),
+            "no_bins": count(39, least=2),
+        },
         "template_pair_stack": {
             "c_t": link.c_t,
-            "c_hidden_tri_att": 16,
-            "c_hidden_tri_mul": 64,
-            "no_blocks": 2,
-            "no_heads": 4,
-            "pair_transition_n": 2,
-            "dropout_rate": 0.25,
+            "c_hidden_tri_att": count(16),
+            "c_hidden_tri_mul": count(64),
+            "no_blocks": count(2),
+            "no_heads": count(4),
+            "pair_transition_n": count(2),
+            "dropout_rate": below_one(0.25),
             "tri_mul_first": False,
             "fuse_projection_weights": link.fused_triangle_weights,
         },
         "template_pointwise_attention": {
             "c_t": link.c_t,
             "c_z": link.c_z,
-            "c_hidden": 16,
-            "no_heads": 4,
+            "c_hidden": count(16),
+            "no_heads": count(4),
         },
     }
 
@@ -174,111 +204,134 @@ def _model_settings(link: _Linked) -> Settings:
         # Stop recycling once the Cα distances move less than this (Å). Negative: never.
         "recycle_early_stop_tolerance": -1.0,
         "input_embedder": {
-            "tf_dim": 22,
-            "msa_dim": 49,
+            "tf_dim": count(22),
+            "msa_dim": count(49),
             "c_z": link.c_z,
             "c_m": link.c_m,
-            "relpos_k": 32,
+            "relpos_k": count(32),
             "use_chain_relative": link.is_multimer,
-            "max_relative_chain": 2,
+            "max_relative_chain": count(2),
         },
         "recycling_embedder": {
             "c_z": link.c_z,
             "c_m": link.c_m,
-            "min_bin": 3.25,
-            "max_bin": 20.75,
-            "no_bins": 15,
+            "min_bin": non_negative(3.25),
+            "max_bin": positive(20.75),
+            "no_bins": count(15, least=2),
         },
         "template": _template_settings(link),
         "extra_msa": {
             "enabled": True,
-            "extra_msa_embedder": {"c_in": 25, "c_out": link.c_e},
+            "extra_msa_embedder": {"c_in": count(25), "c_out": link.c_e},
             "extra_msa_stack": _pair_stack_settings(link)
-            | {"c_m": link.c_e, "c_hidden_msa_att": 8, "no_blocks": 4},
+            | {"c_m": link.c_e, "c_hidden_msa_att": count(8), "no_blocks": count(4)},
         },
         "evoformer_stack": _pair_stack_settings(link)
         | {
             "c_m": link.c_m,
             "c_s": link.c_s,
-            "c_hidden_msa_att": 32,
-            "no_blocks": 48,
+            "c_hidden_msa_att": count(32),
+            "no_blocks": count(48),
             "no_column_attention": False,
         },
         "structure_module": {
             "c_s": link.c_s,
             "c_z": link.c_z,
-            "c_ipa": 16,
-            "c_resnet": 128,
-            "no_heads_ipa": 12,
-            "no_qk_points": 4,
-            "no_v_points": 8,
-            "dropout_rate": 0.1,
-            "no_blocks": 8,
-            "no_transition_layers": 1,
-            "no_resnet_blocks": 2,
-            "no_angles": 7,
-            "trans_scale_factor": 10.0,
+            "c_ipa": count(16),
+            "c_resnet": count(128),
+            "no_heads_ipa": count(12),
+            "no_qk_points": count(4),
+            "no_v_points": count(8),
+            "dropout_rate": below_one(0.1),
+            "no_blocks": count(8),
+            "no_transition_layers": count(1),
+            "no_resnet_blocks": count(2, least=0),
+            "no_angles": choice(7, among=(7,)),
+            "trans_scale_factor": positive(10.0),
             "epsilon": link.eps,
             "is_multimer": link.is_multimer,
         },
         "heads": {
-            "lddt": {"c_in": link.c_s, "c_hidden": 128, "no_bins": link.plddt_bins},
+            "lddt": {"c_in": link.c_s, "c_hidden": count(128), "no_bins": link.plddt_bins},
             "distogram": {"c_z": link.c_z, "no_bins": link.distogram_bins},
             "masked_msa": {"c_m": link.c_m, "c_out": link.masked_msa_classes},
-            "experimentally_resolved": {"c_s": link.c_s, "c_out": 37},
+            "experimentally_resolved": {"c_s": link.c_s, "c_out": count(37)},
             "tm": {
                 "enabled": link.tm_enabled,
                 "c_z": link.c_z,
                 "no_bins": link.tm_bins,
-                "iptm_weight": 0.8,  # a complex ranks by this mix of ipTM and pTM
-                "ptm_weight": 0.2,
+                "max_bin": link.tm_max_bin,
+                "iptm_weight": share(0.8),  # a complex ranks by this mix of ipTM and pTM
+                "ptm_weight": share(0.2),
             },
         },
     }
 
 
 def _loss_settings(link: _Linked) -> Settings:
-    well_resolved = {"min_resolution": 0.1, "max_resolution": 3.0}
+    well_resolved = {"min_resolution": non_negative(0.1), "max_resolution": non_negative(3.0)}
     return {
         "fape": {
-            "weight": 1.0,
-            "eps": 1e-4,
+            "weight": non_negative(1.0),
+            "eps": positive(1e-4),
             # A single chain uses `backbone`; a complex uses the two after it.
-            "backbone": {"weight": 0.5, "clamp_distance": 10.0, "loss_unit_distance": 10.0},
-            "intra_chain_backbone": {
-                "weight": 0.5,
+            "backbone": {
+                "weight": non_negative(0.5),
                 "clamp_distance": 10.0,
-                "loss_unit_distance": 10.0,
+                "loss_unit_distance": positive(10.0),
+            },
+            "intra_chain_backbone": {
+                "weight": non_negative(0.5),
+                "clamp_distance": 10.0,
+                "loss_unit_distance": positive(10.0),
             },
             "interface_backbone": {
-                "weight": 0.5,
+                "weight": non_negative(0.5),
                 "clamp_distance": 30.0,
-                "loss_unit_distance": 20.0,
+                "loss_unit_distance": positive(20.0),
             },
-            "sidechain": {"weight": 0.5, "clamp_distance": 10.0, "length_scale": 10.0},
+            "sidechain": {
+                "weight": non_negative(0.5),
+                "clamp_distance": 10.0,
+                "length_scale": positive(10.0),
+            },
         },
-        "supervised_chi": {"weight": 1.0, "chi_weight": 0.5, "angle_norm_weight": 0.01},
+        "supervised_chi": {
+            "weight": non_negative(1.0),
+            "chi_weight": non_negative(0.5),
+            "angle_norm_weight": non_negative(0.01),
+        },
         "distogram": {
-            "weight": 0.3,
-            "min_bin": 2.3125,
-            "max_bin": 21.6875,
+            "weight": non_negative(0.3),
+            "min_bin": non_negative(2.3125),
+            "max_bin": positive(21.6875),
             "no_bins": link.distogram_bins,
         },
-        "masked_msa": {"weight": 2.0, "num_classes": link.masked_msa_classes},
-        "plddt_loss": {"weight": 0.01, "cutoff": 15.0, "no_bins": link.plddt_bins} | well_resolved,
-        "experimentally_resolved": {"weight": 0.0} | well_resolved,
+        "masked_msa": {"weight": non_negative(2.0), "num_classes": link.masked_msa_classes},
+        "plddt_loss": {
+            "weight": non_negative(0.01),
+            "cutoff": positive(15.0),
+            "no_bins": link.plddt_bins,
+        }
+        | well_resolved,
+        "experimentally_resolved": {"weight": non_negative(0.0)} | well_resolved,
         "violation": {
-            "weight": 0.0,
-            "violation_tolerance_factor": 12.0,
-            "clash_overlap_tolerance": 1.5,
+            "weight": non_negative(0.0),
+            "violation_tolerance_factor": non_negative(12.0),
+            "clash_overlap_tolerance": non_negative(1.5),
             "average_clashes": False,  # divide each atom's clash loss by its number of clashes
             # Judge the CA-C-N angle by the bond length's deviation, as upstream does.
             "legacy_angle_stddev": False,
         },
-        "tm": {"weight": 0.0, "enabled": link.tm_enabled, "max_bin": 31.0, "no_bins": link.tm_bins}
+        "tm": {
+            "weight": non_negative(0.0),
+            "enabled": link.tm_enabled,
+            "max_bin": link.tm_max_bin,
+            "no_bins": link.tm_bins,
+        }
         | well_resolved,
-        "chain_center_of_mass": {"weight": 0.0, "clamp_distance": -4.0},
-        "drmsd": {"weight": 0.0},
+        "chain_center_of_mass": {"weight": non_negative(0.0), "clamp_distance": -4.0},
+        "drmsd": {"weight": non_negative(0.0)},
         "eps": link.eps,
     }
 
@@ -286,46 +339,51 @@ def _loss_settings(link: _Linked) -> Settings:
 def _training_settings() -> Settings:
     return {
         "optimizer": {
-            "learning_rate": 1e-3,
-            "warmup_steps": 1000,
-            "start_decay_after_n_steps": 50_000,
-            "decay_every_n_steps": 50_000,
-            "decay_factor": 0.95,
-            "beta1": 0.9,
-            "beta2": 0.999,
-            "eps": 1e-5,
-            "weight_decay": 0.0,
-            "clip_norm": 0.1,  # of the averaged gradient; None turns clipping off
+            "learning_rate": non_negative(1e-3),
+            "warmup_steps": count(1000, least=0),
+            "start_decay_after_n_steps": count(50_000, least=0),
+            "decay_every_n_steps": count(50_000),
+            "decay_factor": share(0.95),
+            "beta1": below_one(0.9),
+            "beta2": below_one(0.999),
+            "eps": positive(1e-5),
+            "weight_decay": non_negative(0.0),
+            "clip_norm": or_null(
+                positive(0.1)
+            ),  # of the averaged gradient; None turns clipping off
         },
-        "ema": {"decay": 0.999},
+        "ema": {"decay": below_one(0.999)},
         # fp16 only. The fp16 block of a DeepSpeed config overrides these.
         "loss_scaler": {
-            "initial_scale": 65536.0,
+            "initial_scale": positive(65536.0),
             "dynamic": True,
-            "loss_scale_window": 1000,
-            "hysteresis": 2,
-            "min_loss_scale": 1.0,
+            "loss_scale_window": count(1000),
+            "hysteresis": count(2),
+            "min_loss_scale": positive(1.0),
         },
         "guard": {
-            "max_consecutive_skips": 25,  # non-finite steps in a row that end the run
-            "saved_batches": 3,  # the last few of them are kept for replay
+            "max_consecutive_skips": count(25),  # non-finite steps in a row that end the run
+            "saved_batches": count(3, least=0),  # the last few of them are kept for replay
+            "max_skipped_share": share(0.25),  # of the chains drawn; more than this ends the run
         },
         "finetune": {
-            "freeze": (),  # patterns of parameter names, such as "evoformer.blocks.*"
-            "lora_rank": 0,  # 0 turns LoRA off
-            "lora_alpha": None,  # the update is scaled by alpha / rank; None means 1
-            "lora_targets": ("evoformer.*", "structure_module.*"),
+            "freeze": list_of(str, "name patterns"),  # such as "evoformer.blocks.*"
+            "lora_rank": count(0, least=0),  # 0 turns LoRA off
+            "lora_alpha": or_null(
+                positive(None)
+            ),  # the update is scaled by alpha / rank; None means 1
+            "lora_targets": list_of(str, "name patterns", ("evoformer.*", "structure_module.*")),
         },
     }
 
 
 def _relax_settings() -> Settings:
     return {
-        "tolerance": 10.0,  # kJ/mol/nm
-        "stiffness": 10.0,  # kcal/mol/Å²
-        "max_iterations": 0,  # of one minimisation; 0 is no limit
-        "max_outer_iterations": 20,
-        "exclude_residues": (),
+        "tolerance": positive(10.0),  # kJ/mol/nm
+        "stiffness": non_negative(10.0),  # kcal/mol/Å²
+        "max_iterations": count(0, least=0),  # of one minimisation; 0 is no limit
+        "max_outer_iterations": count(20),
+        "exclude_residues": list_of(int, "residue indices"),
     }
 
 
@@ -460,19 +518,27 @@ PRESETS: dict[str, Settings] = {
 }
 
 
-def default_config() -> ConfigDict:
+def declarations() -> Settings:
+    """Every setting as it is declared above, nested by section."""
     link = _Linked()
-    return ConfigDict(
-        {
-            "preset": "initial_training",
-            "globals": _global_settings(link),
-            "data": _data_settings(link),
-            "model": _model_settings(link),
-            "loss": _loss_settings(link),
-            "relax": _relax_settings(),
-            **_training_settings(),
-        }
-    )
+    return {
+        "preset": "initial_training",
+        "globals": _global_settings(link),
+        "data": _data_settings(link),
+        "model": _model_settings(link),
+        "loss": _loss_settings(link),
+        "relax": _relax_settings(),
+        **_training_settings(),
+    }
+
+
+def _defaults(declared: Any, links: dict[Setting, FieldReference]) -> Any:
+    if isinstance(declared, dict):
+        return {name: _defaults(item, links) for name, item in declared.items()}
+    setting = as_setting(declared)
+    if setting.is_linked:
+        return links.setdefault(setting, FieldReference(setting.default))
+    return setting.default
 
 
 def assign(config: ConfigDict, key: str, value: Any) -> None:
@@ -480,7 +546,43 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
         config = config[section]
+    if name in config and AUTO in (value, config[name]):
+        del config[name]  # or it would be held to the type of what it replaces
     config[name] = value
+
+
+def preset_config(name: str) -> ConfigDict:
+    """A preset as this file defines it, with "auto" where it leaves a choice to the run."""
+    if name.startswith("seq") and name not in PRESETS:
+        raise InputError(
+            f"Preset {name!r} takes ESM embeddings in place of alignments, which is not "
+            "implemented. The other presets accept a single sequence as its own alignment."
+        )
+    if name not in PRESETS:
+        raise InputError(f"Unknown preset {name!r}. Did you mean {nearest(name, PRESETS)!r}?")
+    config = ConfigDict(_defaults(declarations(), {}))
+    config.preset = name
+    for key, value in PRESETS[name].items():
+        try:
+            assign(config, key, value)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{__file__}: preset {name!r} cannot set {key}: {error}") from error
+    return config
+
+
+def settle_auto(config: ConfigDict, train: bool = False) -> ConfigDict:
+    """What "auto" is outside a training run: fp32 and, for `train`, every block checkpointed."""
+    settings = config.globals
+    if settings.precision == AUTO:
+        settings.precision = "32"
+    if settings.blocks_per_ckpt == AUTO:
+        needed = train or settings.offload_activations or settings.checkpointed_share < 1
+        assign(config, "globals.blocks_per_ckpt", 1 if needed else None)
+    return config
+
+
+def default_config() -> ConfigDict:
+    return settle_auto(ConfigDict(_defaults(declarations(), {})))
 
 
 def model_config(
@@ -490,23 +592,8 @@ def model_config(
     long_sequence_inference: bool = False,
     use_deepspeed_evoformer_attention: bool = False,
 ) -> ConfigDict:
-    """Return the settings of a preset, in fp32. `train` checkpoints every block."""
-    if name.startswith("seq"):
-        raise InputError(
-            f"Preset {name!r} takes ESM embeddings in place of alignments, which is not "
-            "implemented. The other presets accept a single sequence as its own alignment."
-        )
-    if name not in PRESETS:
-        raise InputError(f"Unknown preset {name!r}. Did you mean {nearest(name, PRESETS)!r}?")
-    config = default_config()
-    config.preset = name
-    if train and config.globals.blocks_per_ckpt is None:
-        config.globals.blocks_per_ckpt = 1
-    for key, value in PRESETS[name].items():
-        try:
-            assign(config, key, value)
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{__file__}: preset {name!r} cannot set {key}: {error}") from error
+    """Return the settings of a preset. `train` checkpoints every block."""
+    config = settle_auto(preset_config(name), train)
     if low_prec:
         config.globals.eps = 1e-4
     if long_sequence_inference:

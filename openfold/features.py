@@ -117,6 +117,8 @@ def pad_and_stack(
     sizes = dict(at_least or {})
     for sample in samples:
         for name, value in sample.items():
+            if name not in schema:
+                raise KeyError(f"The feature {name!r} needs an entry in SCHEMA, in {__file__}")
             for axis, size in zip(schema[name].axes, value.shape, strict=False):
                 if isinstance(axis, str) and axis != CHANNEL:
                     sizes[axis] = max(sizes.get(axis, 0), size)

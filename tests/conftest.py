@@ -1,6 +1,7 @@
 import json
 import os
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _notices_are_said_again():
     say_once.cache_clear()
+    if routes := sys.modules.get("openfold.execution.routes"):
+        routes._said.clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

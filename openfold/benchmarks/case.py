@@ -1,6 +1,9 @@
 """What a benchmark measures. No torch here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 OURS, PEER = "openfold", "openfold3"
 PEER_INSTALL = (
@@ -26,9 +29,54 @@ class Case:
     tile_bytes: int | None = None
     chunk_size: int | None = None  # the peer's
     peer_folder: str | None = None
+    edited: bool = False  # so that every layer runs as written
 
     @property
     def label(self) -> str:
         chunks = f", chunks of {self.chunk_size}" if self.chunk_size else ""
         work = f", {self.work}" if self.work in ("batched", "singly") else ""
         return self.implementation + chunks + work
+
+
+class Benchmark(NamedTuple):
+    summary: str
+    work: str
+    residues: tuple[int, ...] = (64,)
+    rows: int = 32
+    blocks: int = 4
+
+
+BENCHMARKS = {
+    "block": Benchmark("one Evoformer block, forward and backward", "block", (128,), 128, 1),
+    "stack": Benchmark("checkpointed blocks, forward and backward", "stack", (128, 256), 128, 2),
+    "inference": Benchmark("blocks without gradients", "inference", (384,), 128, 1),
+    "step": Benchmark("a whole training step with every loss, Adam and the EMA", "step"),
+    "calls": Benchmark("aten calls in that step, at a GPU's tile size", "step"),
+    "scaling": Benchmark("a stack's peak memory by length", "stack", (256, 512, 1024), 128, 1),
+    "batching": Benchmark("four short chains on tiny, as one batch and singly", "batched"),
+    "plan": Benchmark("the memory plan against real steps", "step", (48, 96, 160), 32, 3),
+    "data": Benchmark("reading, featurizing and loading", "data"),
+}
+PEER_CHUNK_SIZES = (4, 16, 64)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `openfold benchmark` may change, under the names of its flags."""
+
+    residues: Sequence[int] | None
+    rows: int | None
+    blocks: int | None
+    data_scale: float
+    device: str | None
+    precision: str
+    threads: int | None
+    no_dropout: bool
+    repeats: int
+    no_calls: bool
+    backend: str
+    compile: bool
+    edited: bool
+    tile_bytes: int | None
+    peer: Path | None
+    peer_chunk_sizes: Sequence[int]

@@ -20,9 +20,9 @@ from openfold.model.model import AlphaFold
 from openfold.ops.policy import ExecutionPolicy, set_policy
 from openfold.ops.precision import compute_precision
 from openfold.settings.overrides import apply_overrides
-from openfold.training.ema import WeightAverage
 from openfold.training.objective import Objective
-from openfold.training.optimizer import GatedAdam, squared_norm
+from openfold.training.optimizers.adam import FusedAdam, squared_norm
+from openfold.training.optimizers.ema import WeightAverage
 
 Run = Callable[[], None]
 Network = TypeVar("Network", bound=nn.Module)
@@ -62,7 +62,7 @@ def build(case: Case, update: bool = True) -> Run:
         return _evoformer_run(case, config)
     with torch.device(case.device):
         model = _randomize_(AlphaFold(config))
-    set_policy(model, policy_for(case, config))
+    _set_up(model, case, policy_for(case, config))
     step = training_step(model, config, update)
     if case.work == "step":
         return partial(step, _batch(config, case.residues, case.device))
@@ -77,6 +77,13 @@ def build(case: Case, update: bool = True) -> Run:
     return run
 
 
+def _set_up(network: nn.Module, case: Case, policy: ExecutionPolicy) -> None:
+    set_policy(network, policy)
+    for part in network.modules() if case.edited else ():
+        if isinstance(part, nn.LayerNorm):  # every sublayer has one
+            part.eps *= 2
+
+
 def _batch(config: ConfigDict, residues: int, device: str) -> Batch:
     shape = Shape.largest(config, "train", residues)
     return synthetic_batch(config, shape, labels=True, device=device)
@@ -88,13 +95,15 @@ def training_step(model: AlphaFold, config: ConfigDict, update: bool) -> Callabl
     if not update:
         return lambda batch: objective(batch)[0].backward()
     average = WeightAverage(model, config.ema.decay)
-    optimizer, limit = GatedAdam(model.parameters(), config.optimizer), config.optimizer.clip_norm
-    optimizer.gate = lambda grads: limit / max(limit, squared_norm(grads or []).item() ** 0.5)
+    optimizer, limit = FusedAdam(model.parameters(), config.optimizer), config.optimizer.clip_norm
     optimizer.reset_state(0)
     optimizer.set_rate(1e-6)  # random labels must not drive the numbers out of range
 
     def step(batch: Batch) -> None:
         objective(batch)[0].backward()
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        torch._foreach_mul_(gradients, limit / max(limit, squared_norm(gradients).item() ** 0.5))
+        del gradients
         optimizer.step()
         optimizer.zero_grad()
         average.update()
@@ -121,7 +130,7 @@ def _evoformer_run(case: Case, config: ConfigDict) -> Run:
             options = {"chunk_size": case.chunk_size, "inplace_safe": not train}
         else:
             stack = EvoformerStack(**settings)
-            set_policy(stack, policy)
+            _set_up(stack, case, policy)
         _randomize_(stack).train(train)
         m = torch.randn(1, case.rows, case.residues, settings.c_m, dtype=policy.compute_dtype)
         z = torch.randn(1, case.residues, case.residues, settings.c_z, dtype=m.dtype)

@@ -2,13 +2,13 @@
 
 import argparse
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from openfold import __version__
 from openfold.errors import InputError, nearest
+from openfold.notices import show_notices
 
 COMMAND_GROUPS = {
     "Train and predict": {
@@ -31,28 +31,15 @@ COMMAND_GROUPS = {
         "replay": "Find where a saved batch turns non-finite",
     },
 }
+_PACKAGES = dict(zip(COMMAND_GROUPS, ("models", "data", "checks"), strict=True))
 COMMANDS = {name: text for group in COMMAND_GROUPS.values() for name, text in group.items()}
-
-
-class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up for each line, since progress bars and callers replace it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
-
-
-def show_notices() -> None:
-    logger = logging.getLogger("openfold")
-    if not any(isinstance(handler, _StderrHandler) for handler in logger.handlers):
-        logger.addHandler(_StderrHandler())
-        logger.setLevel(logging.INFO)
 
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     """Run one command and return its exit status. Bad input is explained without a traceback."""
     name = name.replace("_", "-")
-    command = importlib.import_module(f"openfold.cli.{name.replace('-', '_')}")
+    package = next(_PACKAGES[title] for title, group in COMMAND_GROUPS.items() if name in group)
+    command = importlib.import_module(f"openfold.cli.{package}.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(prog=prog, description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     arguments = list(sys.argv[1:] if argv is None else argv)

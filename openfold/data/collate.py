@@ -17,6 +17,7 @@ from openfold.data.transforms.passes import NO_ROW, cluster_count
 from openfold.errors import InputError
 from openfold.features import EXTRA, MSA, RES, SCHEMA, TEMPLATE, Feature, pad_and_stack
 from openfold.files import PathLike, atomic_write
+from openfold.settings.crop import crop_in_effect
 
 _FORMAT = 1
 _ROW = "row"  # of the table that holds every MSA row in use
@@ -111,7 +112,8 @@ def largest_sizes(config: ConfigDict, mode: str) -> dict[str, int]:
     data = config.data[mode]
     sizes = {MSA: cluster_count(config, mode), EXTRA: data.max_extra_msa}
     sizes[TEMPLATE] = data.max_templates if config.data.common.use_templates else 0
-    return sizes | ({RES: data.crop_size} if data.crop and data.crop_size else {})
+    crop = crop_in_effect(config, mode)
+    return sizes if crop is None else sizes | {RES: crop}
 
 
 def collate(samples: Sequence[Sample], at_least: Mapping[str, int] | None = None) -> CompactBatch:

@@ -16,6 +16,7 @@ from openfold.data.transforms import crops
 from openfold.data.transforms.passes import Arrays, draw_pass, pack_passes
 from openfold.data.transforms.templates import template_features
 from openfold.np.residue_constants import atom_order
+from openfold.settings.crop import crop_in_effect
 
 logger = logging.getLogger(__name__)
 
@@ -46,19 +47,19 @@ def featurize(
 ) -> Sample:
     """Draw a sample's crop, templates and MSA rows from `seed`. Chains keep their order.
 
-    `passes` defaults to the most that the config allows; the first passes are the same however
-    many follow. `chain_gap` separates the residue numbers of chains for a monomer model.
+    The first passes are the same however many follow. `chain_gap` separates the residue numbers
+    of chains for a monomer model.
     Notices are logged in a prediction and left to the loader otherwise.
     """
     common, settings = config.data.common, config.data[mode]
     multimer = config.globals.is_multimer
     name = name or "-".join(chain.name for chain in chains)
-    passes = common.max_recycling_iters + 1 if passes is None else passes
+    passes = _passes(config, mode, seed) if passes is None else passes
     crop_rng, template_rng, *pass_rngs = np.random.default_rng(seed % 2**64).spawn(2 + passes)
 
     whole = _residue_features(chains, multimer, chain_gap)
     clamped = mode == "train" and crop_rng.random() < config.data.supervised.clamp_prob
-    crop = _choose_crop(whole, settings, multimer, clamped, crop_rng)
+    crop = _choose_crop(whole, config, mode, clamped, crop_rng)
     arrays = {key: value[crop] for key, value in whole.items()}
     arrays["seq_length"] = np.array(len(crop), dtype=np.int32)
     if "all_atom_mask" in whole:
@@ -87,6 +88,14 @@ def featurize(
     return Sample(name, arrays, (notice,))
 
 
+def _passes(config: ConfigDict, mode: Mode, seed: int) -> int:
+    """The most that the config allows, or a draw. Training draws once for a whole step instead."""
+    most = config.data.common.max_recycling_iters + 1
+    if mode == "train" or not config.data[mode].uniform_recycling:
+        return most
+    return 1 + int(np.random.default_rng(seed % 2**64).integers(most))
+
+
 def alignment_tokens(
     chains: Sequence[ChainData], config: ConfigDict
 ) -> UInt8[np.ndarray, "rows res"]:
@@ -113,12 +122,12 @@ def _residue_features(chains: Sequence[ChainData], multimer: bool, chain_gap: in
 
 
 def _choose_crop(
-    whole: Arrays, settings: ConfigDict, multimer: bool, clamped: bool, rng: np.random.Generator
+    whole: Arrays, config: ConfigDict, mode: Mode, clamped: bool, rng: np.random.Generator
 ) -> crops.Crop:
-    length, size = len(whole["aatype"]), settings.crop_size
-    if not settings.crop or size is None or length <= size:
+    settings, length, size = config.data[mode], len(whole["aatype"]), crop_in_effect(config, mode)
+    if size is None or length <= size:
         return np.arange(length)
-    if not multimer:
+    if not config.globals.is_multimer:
         return crops.chain_crop(length, size, clamped, rng)
     chain_index = whole["chain_index"]
     if "all_atom_mask" in whole and rng.random() < settings.get("spatial_crop_prob", 0.0):

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+
+from ml_collections import ConfigDict
 
 from openfold.data.cache.structures import EntryInfo
 from openfold.data.catalog.alignment_db import INDEX_NAME, write_alignment_db
+from openfold.data.catalog.build import build_catalog
 from openfold.data.catalog.cache_json import write_chain_cache, write_mmcif_cache
 from openfold.data.catalog.catalog import Catalog
 from openfold.data.catalog.clusters import Clusters
 from openfold.data.catalog.layouts import Structures, unpack_names
 from openfold.data.catalog.scan import scan_structures
-from openfold.data.sources import DataSource
+from openfold.data.sources import DataSource, DataSources
+from openfold.data.store import ChainStore
+from openfold.data.survey import survey
+from openfold.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -62,3 +69,45 @@ def pack_alignments(catalog: Catalog, folder: Path, shards: int) -> Path:
     for error in write_alignment_db(catalog.alignments, owners, folder, shards):
         logger.warning("left out of the database: %s", error)
     return index
+
+
+def prepare_sets(
+    sources: DataSources,
+    config: ConfigDict,
+    workers: int,
+    *,
+    cache_json_dir: Path | None,
+    alignment_db_dir: Path | None,
+    shards: int,
+    skip_features: bool,
+) -> dict[str, Path]:
+    """Prints its progress, and returns the flags with which training uses what it made."""
+    flags: dict[str, Path] = {}
+    for source in sources.given():
+        catalog = build_catalog(source, config, workers)
+        print(catalog.summary(), flush=True)
+        if cache_json_dir:
+            flags |= write_cache_jsons(source, catalog, cache_json_dir, workers)
+        # The feature cache is keyed by the files that training will read.
+        if dates := flags.get("--template_release_dates_cache_path"):
+            source = replace(source, release_dates_path=dates)
+        if alignment_db_dir and source.kind == "train":
+            index = pack_alignments(catalog, alignment_db_dir, shards)
+            print(f"  packed its alignments: train with {index.parent} as the alignment folder")
+            flags["--alignment_index_path"] = index
+            source = replace(source, alignment_dir=index.parent, alignment_index_path=index)
+            catalog = build_catalog(source, config, workers)
+        if not skip_features and source.cache_dir:
+            _fill(ChainStore(source, catalog, config), workers)
+            flags["--feature_cache_dir"] = source.cache_dir
+    return flags
+
+
+def _fill(store: ChainStore, workers: int) -> None:
+    reports = survey(store, workers, needs_cache=True)
+    failed = [report for report in reports if report.error]
+    for report in failed:
+        logger.warning("%s will be skipped: %s", report.name, report.error)
+    if len(failed) == len(reports):
+        raise InputError(f"No chain of the {store.source.kind} set can be loaded.")
+    print(f"  cached {len(reports) - len(failed):,} chain(s); {len(failed):,} cannot be loaded")

@@ -13,11 +13,11 @@ from openfold.data.records import ChainData
 from openfold.data.search.pipeline import SearchOptions, align_chains
 from openfold.data.sources import TemplateSource
 from openfold.data.store import load_target
+from openfold.data.targets import Target, safe_name
 from openfold.errors import InputError
 from openfold.inference import outputs, ranking
 from openfold.inference.outputs import OutputOptions
 from openfold.inference.predictor import Predictor
-from openfold.inference.targets import Target, safe_name
 from openfold.np.prediction import Prediction
 from openfold.reports.target_page import write_target_report
 from openfold.settings.storage import config_to_dict

@@ -3,23 +3,33 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import tree
+from ml_collections import ConfigDict
 from torch import Tensor
 
 from openfold.data.collate import CompactBatch, collate
 from openfold.data.expand import expand
 from openfold.data.featurize import alignment_tokens, featurize
+from openfold.data.readers.blob import Blob
+from openfold.data.readers.fasta import read_fasta
 from openfold.data.records import ChainData
+from openfold.data.sources import TemplateSource
+from openfold.data.store import load_target
+from openfold.data.targets import chain_ids, named_chains
 from openfold.errors import InputError
+from openfold.execution.report import announce
+from openfold.features import Batch
 from openfold.files import PathLike
-from openfold.inference.targets import chain_ids
+from openfold.inference.folded import Folded
 from openfold.memory.budget import fit_inference
+from openfold.memory.capacity import is_out_of_memory
+from openfold.model.model import AlphaFold
 from openfold.np.prediction import Prediction
 from openfold.np.protein import Protein
 from openfold.ops.policy import LEAN_TILE_BYTES, ExecutionPolicy, set_policy
@@ -28,6 +38,10 @@ from openfold.weights.loading import load_model
 logger = logging.getLogger(__name__)
 
 Outputs = dict[str, Any]
+_IN_A_PREDICTION = (
+    *("final_atom_positions", "final_atom_mask", "plddt", "predicted_aligned_error"),
+    *("ptm_score", "iptm_score", "weighted_ptm_score", "num_recycles"),
+)
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -39,14 +53,6 @@ def find_device(name: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"device {str(name)!r} cannot be used: {cause}") from error
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's caching allocator has an exception of its own.
-    signs = ("can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        sign in str(error) for sign in (*signs, "bad_alloc")
-    )
 
 
 def _ever_smaller(policy: ExecutionPolicy) -> Iterator[ExecutionPolicy]:
@@ -61,7 +67,7 @@ def _ever_smaller(policy: ExecutionPolicy) -> Iterator[ExecutionPolicy]:
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:
-    tensor = tensor.cpu()
+    tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
 
 
@@ -73,6 +79,8 @@ class Predictor:
         preset: Takes MSA sizes and recycles from this preset instead of the file's own.
         memory_budget: Bytes to plan for; by default what the device has free.
         chain_gap: The jump in residue index by which a monomer network sees a chain break.
+        partial_weights: Parameters that the file lacks are left untrained.
+        build: Makes the network from the config, for weights of your own subclass.
     """
 
     def __init__(
@@ -85,13 +93,71 @@ class Predictor:
         memory_budget: int | None = None,
         chain_gap: int = 200,
         trust_pickle: bool = False,
+        partial_weights: bool = False,
+        build: Callable[[ConfigDict], AlphaFold] = AlphaFold,
     ) -> None:
         self.device = find_device(device)
         self.path = Path(weights)
-        self.model = load_model(weights, overrides, preset=preset, trust_pickle=trust_pickle)
+        self.model = load_model(
+            weights,
+            overrides,
+            preset=preset,
+            trust_pickle=trust_pickle,
+            partial=partial_weights,
+            build=build,
+        )
         self.config = self.model.config
         self.memory_budget = memory_budget
         self.chain_gap = chain_gap
+        self._announced = False
+
+    def fold(
+        self,
+        sequence: str,
+        *,
+        name: str = "target",
+        alignment_dir: PathLike | None = None,
+        template: PathLike | None = None,
+        seed: int = 0,
+        gradients: bool = False,
+    ) -> Folded:
+        """Predict one chain, or several with `:` between them.
+
+        Args:
+            alignment_dir: Holds a folder `name` (for a complex, `name_A`...) of alignments.
+            template: A PDB or mmCIF file, or a folder of them, to use as templates.
+            gradients: Keep the last pass's graph, back to the parameters and to the features
+                "target_feat" and "msa_feat".
+        """
+        chains = self.chains_of(sequence, name, alignment_dir, template)
+        features, out, arrays, msa = self._forward(chains, seed, gradients)
+        prediction = self._prediction(chains, arrays, msa, seed)
+        return Folded(
+            positions=out["final_atom_positions"],
+            atom_mask=out["final_atom_mask"],
+            single=out["single"],
+            pair=out["pair"],
+            plddt=out["plddt"],
+            pae=out.get("predicted_aligned_error"),
+            ptm=out.get("ptm_score"),
+            iptm=None if prediction.iptm is None else out["iptm_score"],
+            outputs=out,
+            features=features,
+            prediction=prediction,
+        )
+
+    def chains_of(
+        self, sequence: str, name: str, alignment_dir: PathLike | None, template: PathLike | None
+    ) -> list[ChainData]:
+        records = read_fasta(Blob.of_text(sequence, "The sequence"))
+        if len(records) > 1:
+            raise InputError("Give one sequence, with ':' between the chains of a complex")
+        templates = TemplateSource(Path(template), use_custom_template=True) if template else None
+        if alignment_dir is None:
+            logger.warning("No alignments: predicting from a single sequence is far less accurate.")
+        alignments = Path(alignment_dir) if alignment_dir else None
+        named = named_chains(name, records[0][1])
+        return load_target(named, alignments, templates, self.config, name)
 
     def predict(self, chains: Sequence[ChainData], seed: int = 0) -> Prediction:
         """The result depends on the chains, the weights, the settings and `seed` alone."""
@@ -101,25 +167,38 @@ class Predictor:
         self, chains: Sequence[ChainData], seed: int = 0
     ) -> tuple[Prediction, Outputs]:
         """Also returns all that the network gave, as NumPy arrays with no batch axis."""
+        _, out, arrays, msa = self._forward(chains, seed, gradients=False)
+        return self._prediction(chains, arrays, msa, seed), tree.map_structure(_to_numpy, out)
+
+    def _forward(
+        self, chains: Sequence[ChainData], seed: int, gradients: bool
+    ) -> tuple[Batch, Outputs, Outputs, np.ndarray]:
+        """The features, the outputs, those of them that a `Prediction` holds, and the whole MSA."""
+        if not self._announced:
+            announce(self.model, self.model.policy, self.device)
+            self._announced = True
         sample = featurize(chains, self.config, "predict", seed, chain_gap=self.chain_gap)
         msa = alignment_tokens(chains, self.config)
-        outputs = self._run_within_memory(collate([sample]), *msa.shape)
-        if not all(np.isfinite(outputs[key]).all() for key in ("final_atom_positions", "plddt")):
+        with torch.set_grad_enabled(gradients):
+            features, out = self._run_within_memory(collate([sample]), *msa.shape)
+        arrays = {key: _to_numpy(out[key]) for key in _IN_A_PREDICTION if key in out}
+        if not all(np.isfinite(arrays[key]).all() for key in ("final_atom_positions", "plddt")):
             half = self.config.globals.precision == "16"
             hint = "try --precision bf16 or 32" if half else "the weights may be damaged"
             raise InputError(f"{self.path} predicts values that are not finite; {hint}")
-        return self._prediction(chains, outputs, msa, seed), outputs
+        return features, out, arrays, msa
 
     def release(self) -> None:
         """Move the weights off the device until the next prediction."""
         self.model.cpu()
         torch.cuda.empty_cache()
 
-    @torch.no_grad()
-    def _run(self, compact: CompactBatch) -> Outputs:
+    def _run(self, compact: CompactBatch) -> tuple[Batch, Outputs]:
         batch = expand(compact.to(self.device), self.config)
-        outputs = self.model.to(self.device)({name: value[0] for name, value in batch.items()})
-        return tree.map_structure(_to_numpy, outputs)
+        features = {name: value[0].detach() for name, value in batch.items()}
+        for name in ("target_feat", "msa_feat"):
+            features[name].requires_grad_(torch.is_grad_enabled())
+        return features, self.model.to(self.device)(features)
 
     def _plan(self, rows: int, length: int) -> ExecutionPolicy:
         """Plan for the rows that this MSA has; the config allows thousands."""
@@ -129,15 +208,19 @@ class Predictor:
         sizes.max_extra_msa = min(sizes.max_extra_msa, rows)
         return fit_inference(config, length, self.memory_budget, self.device)
 
-    def _run_within_memory(self, compact: CompactBatch, rows: int, length: int) -> Outputs:
+    def _run_within_memory(
+        self, compact: CompactBatch, rows: int, length: int
+    ) -> tuple[Batch, Outputs]:
         for attempt, policy in enumerate(_ever_smaller(self._plan(rows, length))):
             if attempt:
                 logger.warning("%s ran out of memory; trying smaller tiles", compact.names[0])
-            set_policy(self.model, policy)
+            # Without gradients, nothing is kept for recomputation either way.
+            every = policy.blocks_per_ckpt or 1
+            set_policy(self.model, dataclasses.replace(policy, blocks_per_ckpt=every))
             try:
                 return self._run(compact)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             torch.cuda.empty_cache()  # Only here has the traceback let go of its tensors.
         raise InputError(

@@ -1,11 +1,13 @@
 """The training loss (supplement, equation 7): its terms, their weights and the length scale."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from jaxtyping import Float
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from openfold.errors import InputError
 from openfold.features import Batch
 from openfold.geometry.atoms import CA
 from openfold.losses import heads
@@ -27,6 +29,8 @@ _HEAD_LOSSES = {
     ),
     "tm": ("tm_logits", heads.tm_loss),
 }
+_TOTALS = ("unscaled_loss", "loss")
+_NOT_ALWAYS_COMPUTED = ("chain_center_of_mass",)  # a batch may have no chain ids
 _RESIDUE_MASKS = ("pseudo_beta_mask", "backbone_rigid_mask")
 _ATOM_MASKS = (
     "all_atom_mask",
@@ -50,12 +54,39 @@ def mask_padding(batch: Mapping[str, Tensor]) -> Batch:
     return {**batch, **masked}
 
 
-class AlphaFoldLoss(nn.Module):
-    """Takes `config.loss`. Call it with the model's outputs and a batch with no pass axis."""
+class Loss(NamedTuple):
+    """A loss that is not in this file. `function(out, batch)` gives one value for each sample.
 
-    def __init__(self, config: ConfigDict) -> None:
+    Without a `weight`, it has that of its section under `loss` in config.py.
+    """
+
+    function: Callable[[Mapping[str, Any], Batch], Float[Tensor, " batch"]]
+    weight: float | None = None
+
+
+class AlphaFoldLoss(nn.Module):
+    """Takes `config.loss`. Call it with the model's outputs and a batch with no pass axis.
+
+    If `strict`, a section of the config that has a weight, and that nothing computes, is an error.
+    """
+
+    def __init__(
+        self, config: ConfigDict, extra: Mapping[str, Loss] | None = None, *, strict: bool = True
+    ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.extra, self.strict = config, dict(extra or {}), strict
+        for name, loss in self.extra.items():
+            if not isinstance(loss, Loss):
+                raise TypeError(f"The extra loss {name!r} must be a Loss(function, weight).")
+            if (loss.weight is None) == (name not in config):
+                raise InputError(
+                    f"The extra loss {name!r} needs a weight in one place: its own, or "
+                    f"loss.{name}.weight in config.py."
+                )
+
+    def weight(self, name: str) -> float:
+        own = self.extra[name].weight if name in self.extra else None
+        return self.config[name].weight if own is None else own
 
     def forward(
         self, out: Mapping[str, Any], batch: Mapping[str, Tensor], _return_breakdown: bool = False
@@ -77,12 +108,31 @@ class AlphaFoldLoss(nn.Module):
         """
         batch = mask_padding(align_ground_truth(out, batch))
         terms = self._structure_terms(out, batch, every_term) | self._head_terms(out, batch)
+        for name, loss in self.extra.items():
+            if name in terms or name in _TOTALS:
+                raise InputError(f"The extra loss {name!r} has the name of a built-in one.")
+            terms[name] = loss.function(out, batch)
         length = batch["seq_mask"].float().sum(-1)
+        self._check(terms, length)
         total = length.new_zeros(length.shape)
         for name, value in terms.items():
-            if self.config[name].weight or name in _HEAD_LOSSES:
-                total = total.add(value, alpha=self.config[name].weight)
-        return terms | {"unscaled_loss": total, "loss": total * length.sqrt()}
+            if self.weight(name) or name in _HEAD_LOSSES:
+                total = total.add(value, alpha=self.weight(name))
+        return terms | dict(zip(_TOTALS, (total, total * length.sqrt()), strict=True))
+
+    def _check(self, terms: Mapping[str, Tensor], length: Tensor) -> None:
+        for name, value in terms.items():
+            if value.shape != length.shape:
+                raise ValueError(
+                    f"The loss {name!r} has shape {list(value.shape)}; it must give one value for "
+                    f"each sample, {list(length.shape)}."
+                )
+        for name in set(self.config) - {*terms, *_NOT_ALWAYS_COMPUTED} if self.strict else ():
+            if isinstance(self.config[name], ConfigDict) and self.config[name].get("weight"):
+                raise InputError(
+                    f"loss.{name}.weight is not 0, but nothing computes that loss. Add it in "
+                    f"{__file__}, or pass it to train() in extra_losses."
+                )
 
     def _head_terms(self, out: Mapping[str, Any], batch: Batch) -> dict[str, Tensor]:
         terms = {}

@@ -1,6 +1,5 @@
 """The fastest execution policy that fits a memory budget."""
 
-import copy
 import json
 import logging
 from functools import lru_cache
@@ -8,16 +7,18 @@ from typing import NoReturn
 
 import torch
 from ml_collections import ConfigDict
+from torch import nn
 
-from openfold.data.collate import largest_sizes
 from openfold.errors import InputError
-from openfold.features import RES
+from openfold.execution.stacks import checkpointed_blocks
 from openfold.memory.capacity import device_budget, format_bytes, host_memory
 from openfold.memory.layout import Layout
 from openfold.memory.plan import Planner
 from openfold.memory.synthetic import Shape
-from openfold.ops.checkpointing import checkpointed_blocks
+from openfold.memory.trace import UntraceableError
 from openfold.ops.policy import ExecutionPolicy
+from openfold.settings.crop import crop_in_effect
+from openfold.settings.legacy import say_once
 from openfold.settings.storage import config_from_dict, config_to_dict
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,11 @@ UNCROPPED_RESIDUES = 384
 
 
 def training_shape(planner: Planner) -> Shape:
-    return planner.shape(planner.config.data.train.crop_size or UNCROPPED_RESIDUES)
+    crop, longest = crop_in_effect(planner.config, "train"), planner.longest
+    if crop is None:
+        return planner.shape(longest or UNCROPPED_RESIDUES)
+    # Under --compile, every batch is padded to the crop.
+    return planner.shape(crop if planner.policy.compile else min(crop, longest or crop))
 
 
 def fit_training(
@@ -37,6 +42,7 @@ def fit_training(
     layout: Layout | None = None,
     keep_checkpointing: bool = False,
     longest: int | None = None,
+    model: nn.Module | None = None,
 ) -> ExecutionPolicy:
     """Recompute no more than the budget requires, which by default is the device's memory.
 
@@ -44,14 +50,13 @@ def fit_training(
     differs from what `model_config(train=True)` gives. `longest` is the length of the set's
     longest sample, which bounds a step where there is no crop or a larger one.
     """
-    crop = largest_sizes(config, "train").get(RES)
-    # Under --compile, every batch is padded to the crop.
-    if longest and (crop is None or (longest < crop and not config.globals.compile)):
-        config = copy.deepcopy(config)
-        config.data.train.crop, config.data.train.crop_size = True, longest
-    planner = Planner(config, device.type, layout)
+    planner = Planner(config, device.type, layout, model=model, longest=longest)
     budget = budget or device_budget(device, planner.layout.local_ranks)
-    policy = _fastest_policy(planner, budget, keep_checkpointing)
+    try:
+        policy = _fastest_policy(planner, budget, keep_checkpointing)
+    except UntraceableError as error:
+        policy = planner.policy
+        logger.warning("%s Training takes the config's own checkpointing.", error)
     if policy is None:
         _refuse(planner, _choices(planner, keep_checkpointing)[-1], budget)
     blocks = config.model.evoformer_stack.no_blocks
@@ -70,9 +75,10 @@ def describe(policy: ExecutionPolicy, blocks: int) -> str:
 
 
 def _choices(planner: Planner, keep_checkpointing: bool) -> list[ExecutionPolicy]:
-    given, data = planner.policy, planner.config.data.train
+    given = planner.policy
     is_default = (given.blocks_per_ckpt, given.checkpointed_share) == (1, 1)
-    uncropped = not (data.crop and data.crop_size)  # no bound on a step, so stay lean
+    # With no bound on a step, stay lean.
+    uncropped = not (crop_in_effect(planner.config, "train") or planner.longest)
     if keep_checkpointing or not is_default or given.offload_activations or uncropped:
         return planner.tile_sizes(given)
     return list(planner.levels().values())
@@ -110,7 +116,8 @@ def _refuse(planner: Planner, leanest: ExecutionPolicy, budget: int) -> NoReturn
         )
     remedies = []
     if crop := planner.largest_crop(leanest, shape, budget):
-        remedies.append(f"--set data.train.crop_size={crop}")
+        switch = "" if planner.config.data.train.crop else "--set data.train.crop=true "
+        remedies.append(f"{switch}--set data.train.crop_size={crop}")
     if msa := planner.largest_msa(leanest, shape, budget):
         template_rows = planner.config.data.train.max_msa_clusters - shape.clusters
         remedies.append(
@@ -148,8 +155,12 @@ def fit_inference(
     shape, choices = planner.shape(length), planner.tile_sizes(planner.policy)
     limit = budget or device_budget(device, planner.layout.local_ranks)
     for policy in choices:
-        if planner.fits(policy, shape, limit):
-            return policy
+        try:
+            if planner.fits(policy, shape, limit):
+                return policy
+        except UntraceableError as error:
+            say_once(f"{error} The smallest tiles are used.")
+            return choices[-1]
     needed = planner.footprint(choices[-1], shape).total
     if budget or (device.type == "cpu" and needed > host_memory()):
         raise InputError(

@@ -52,6 +52,14 @@ def _read(path: Path) -> str:
         return ""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's caching allocator has an exception of its own.
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        sign in str(error) for sign in (*signs, "bad_alloc")
+    )
+
+
 def format_bytes(size: float) -> str:
     """In powers of 1,000, as --memory_budget reads them."""
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

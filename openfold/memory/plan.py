@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
+from torch import nn
 
 from openfold.memory.bound import activation_bound
 from openfold.memory.layout import Footprint, Layout, training_state
 from openfold.memory.synthetic import Shape
-from openfold.memory.trace import Trace, Tracer, parameter_bytes, policy_on
+from openfold.memory.trace import Network, Trace, Tracer, network_of, policy_on
 from openfold.ops.policy import LEAN_TILE_BYTES, ExecutionPolicy
 
 SMALL_TILE_BYTES = 4 * LEAN_TILE_BYTES
@@ -20,7 +21,11 @@ SIZE_STEP = 8  # sizes that fit are reported in multiples of this
 
 
 class Planner:
-    """Plans `config.data[mode]` on a kind of device. The mode is "train", "eval" or "predict"."""
+    """Plans `config.data[mode]` on a kind of device. The mode is "train", "eval" or "predict".
+
+    `model` is the network, if it is not the one that the config builds. `longest` is the length of
+    the longest training sample, if that is known.
+    """
 
     def __init__(
         self,
@@ -28,23 +33,33 @@ class Planner:
         device_type: str,
         layout: Layout | None = None,
         mode: str = "train",
+        model: nn.Module | None = None,
+        longest: int | None = None,
     ) -> None:
+        self.longest = longest
+        self._model = model
         self.config, self.device_type, self.mode = config, device_type, mode
         self.layout = layout or Layout()
         self.policy = ExecutionPolicy.from_config(config.globals)
         self._traces: dict[tuple[ExecutionPolicy, Shape], Trace] = {}
 
     @cached_property
+    def _network(self) -> Network:
+        if self._model is None:
+            return network_of(self.config, train=self.mode != "predict")
+        return Network.of(self._model)
+
+    @cached_property
     def state(self) -> Footprint:
         """What is on the device whatever the batch."""
-        parameters, trained = parameter_bytes(self.config, train=self.mode != "predict")
+        parameters, trained, _ = self._network
         if self.mode == "predict":
             return Footprint(parameters)
         return training_state(self.layout, parameters, trained, self.device_type)
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self.config, self.device_type, train=self.mode == "train")
+        return Tracer(self.config, self.device_type, self.mode == "train", model=self._model)
 
     def shape(self, residues: int) -> Shape:
         loaders = self.config.data.data_module.data_loaders
@@ -70,6 +85,8 @@ class Planner:
     def plainly_fits(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> bool:
         """Whether the upper bound fits, which takes no time to find out."""
         explicit = policy_on(self.device_type, policy)
+        if not self._network.is_stock:
+            explicit = replace(explicit, backend="reference")
         bound = activation_bound(self.config, explicit, shape, self.mode == "train")
         return 2 * self.state.total + bound <= budget
 

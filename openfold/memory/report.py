@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+from ml_collections import ConfigDict
+
 from openfold.memory.budget import training_shape
-from openfold.memory.capacity import format_bytes
-from openfold.memory.layout import Footprint
+from openfold.memory.capacity import device_budget, format_bytes, usable_gpu_memory
+from openfold.memory.layout import Footprint, Layout
 from openfold.memory.plan import Planner
 from openfold.ops.policy import ExecutionPolicy
+from openfold.settings.crop import crop_in_effect
 
 FORMAT_VERSION = 1
+ABSENT_GPU_BYTES = 80 * 10**9
 NOT_MODELLED = [
     "the CUDA context, library workspaces and the allocator's fragmentation",
     "memory that a kernel takes and frees within one call",
@@ -54,6 +59,7 @@ def training_report(planner: Planner, budget: int, as_configured: bool = False) 
             levels[name]["host_bytes"] = planner.trace(policy, shape).offloaded
     return _heading(planner, budget) | {
         "shape": asdict(shape),
+        "cropped": crop_in_effect(planner.config, "train") is not None,
         "layout": asdict(planner.layout),
         "peak_bytes": planner.footprint(leanest, shape).total,
         "levels": levels,
@@ -80,6 +86,26 @@ def prediction_report(planner: Planner, budget: int, lengths: Sequence[int]) -> 
     }
 
 
+def plan_memory(
+    config: ConfigDict,
+    device_type: str,
+    layout: Layout,
+    budget: int | None = None,
+    *,
+    as_configured: bool = False,
+    longest: int | None = None,
+    predict: Sequence[int] = (),
+) -> Report:
+    """The plan of training or, with `predict`, of predicting chains of those lengths."""
+    if budget is None and device_type == "cuda" and not torch.cuda.is_available():
+        budget = usable_gpu_memory(ABSENT_GPU_BYTES)
+    budget = budget or device_budget(torch.device(device_type), layout.local_ranks)
+    if predict:
+        return prediction_report(Planner(config, device_type, mode="predict"), budget, predict)
+    planner = Planner(config, device_type, layout, longest=longest)
+    return training_report(planner, budget, as_configured)
+
+
 def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -100,9 +126,12 @@ def _table(title: str, entries: Report, parts: Sequence[str]) -> list[str]:
 def _training_lines(report: Report) -> list[str]:
     shape, layout, crops = report["shape"], report["layout"], report["largest_crop"]
     zero = f", ZeRO stage {layout['zero_stage']}" if layout["zero_stage"] else ""
+    length = f"crop {shape['residues']}"
+    if not report.get("cropped", True):
+        length = f"no crop, a chain of {shape['residues']} residues (--longest)"
     lines = [
-        f"Batch of {shape['batch_size']} on each of {layout['world_size']} rank(s){zero}: crop "
-        f"{shape['residues']}, {shape['clusters']} clusters, {shape['extra_rows']} extra rows, "
+        f"Batch of {shape['batch_size']} on each of {layout['world_size']} rank(s){zero}: "
+        f"{length}, {shape['clusters']} clusters, {shape['extra_rows']} extra rows, "
         f"{shape['templates']} templates.",
         "",
         *_table("checkpointing", report["levels"], _PARTS),

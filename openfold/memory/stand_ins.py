@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from openfold.execution.report import edits_in
+from openfold.execution.stacks import run_block
 from openfold.memory.meters import TensorMeter, size_of, trainable_bytes
 from openfold.memory.shortcuts import FakeMeter
 from openfold.model.stack import Stack
@@ -39,6 +41,9 @@ def make_fake_(root: nn.Module) -> None:
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        for name, constant in list(vars(module).items()):
+            if isinstance(constant, Tensor) and constant.is_meta:
+                setattr(module, name, torch.empty(constant.shape, dtype=constant.dtype))
 
 
 class _Keep(torch.autograd.Function):
@@ -85,15 +90,16 @@ class _StandIn(PolicyModule):
         before = meter.live
         # These hooks hide the measurement from a checkpoint that may be open around it.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-            outputs = example(*copies, recompute=recompute)
+            outputs = run_block(example, *copies, recompute=recompute)
         return meter.live - before - size_of(*outputs)
 
 
 def shorten_(stack: Stack, ledger: Ledger) -> None:
-    """Blocks that are frozen alike share one real block to measure."""
-    examples: dict[int, nn.Module] = {}
+    """Blocks that are frozen and edited alike share one real block to measure."""
+    examples: dict[tuple[Any, ...], nn.Module] = {}
     for index, block in enumerate(list(stack.blocks)[:-1]):
         trained = trainable_bytes(block)
-        stack.blocks[index] = _StandIn(examples.setdefault(trained, block), trained, ledger)
+        example = examples.setdefault((trained, *edits_in(block)), block)
+        stack.blocks[index] = _StandIn(example, trained, ledger)
     for example in examples.values():
         make_fake_(example)

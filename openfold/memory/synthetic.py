@@ -1,15 +1,20 @@
 """Batches of a given size without any data. Real or fake, as the mode in force makes them."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from openfold.data.collate import largest_sizes
-from openfold.features import CHANNEL, EXTRA, FULL_RES, MSA, RES, SCHEMA, TEMPLATE, Batch
+from openfold.data.collate import collate, largest_sizes
+from openfold.data.expand import expand
+from openfold.data.featurize import featurize
+from openfold.data.loading.batches import blank_chain
+from openfold.features import EXTRA, FULL_RES, MSA, RES, SCHEMA, TEMPLATE, Axis, Batch
 from openfold.geometry.atoms import atom14_masks
 from openfold.geometry.labels import structure_labels
+from openfold.ops.checking import isolated
 
 _INPUTS = [
     *("aatype", "target_feat", "residue_index", "seq_mask", "seq_length"),
@@ -22,6 +27,13 @@ _TEMPLATES = [
 ]
 _CHAINS = ["asym_id", "entity_id", "sym_id"]
 _TRUTH = ["all_atom_positions", "all_atom_mask", "resolution", "use_clamped_fape"]
+# A step takes about the same memory without these. Any other feature of the schema is made up too.
+_LEFT_OUT = (
+    *("chain_index", "extra_deletion_matrix", "template_pseudo_beta", "template_pseudo_beta_mask"),
+    *("template_torsion_angles_sin_cos", "template_alt_torsion_angles_sin_cos"),
+    *("template_torsion_angles_mask", "gt_all_atom_positions", "gt_all_atom_mask"),
+    *("gt_asym_id", "gt_entity_id", "gt_residue_index"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,11 +63,21 @@ def synthetic_batch(
     embedder = config.model.input_embedder
     names = _INPUTS + _TRUTH * labels
     names += _TEMPLATES * config.model.template.enabled + _CHAINS * config.globals.is_multimer
+    known = {*_INPUTS, *_TRUTH, *_TEMPLATES, *_CHAINS, *_LEFT_OUT, *isolated(_label_names)}
+    added = [name for name in SCHEMA if name not in known]
+    examples = {}
+    if any(set(filter(_is_named, SCHEMA[name].axes)) - sizes.keys() for name in added):
+        examples = isolated(_shapes_in_a_real_batch, config)
     batch = {}
-    for name in names:
+    for name in names + [name for name in added if name in examples or not examples]:
         feature = SCHEMA[name]
-        sizes[CHANNEL] = embedder.msa_dim if name == "msa_feat" else embedder.tf_dim
-        axes = [sizes[axis] if isinstance(axis, str) else axis for axis in feature.axes]
+        example = (
+            examples.get(name) or [embedder.msa_dim if name == "msa_feat" else embedder.tf_dim] * 8
+        )
+        axes = [
+            sizes.get(axis, size) if isinstance(axis, str) else axis
+            for axis, size in zip(feature.axes, example, strict=False)
+        ]
         axes = [shape.batch_size, *axes, *[shape.passes] * feature.per_pass]
         batch[name] = _values(name, axes, device)
     batch["residue_index"] = batch["residue_index"].cumsum(-1) - 1
@@ -64,6 +86,23 @@ def synthetic_batch(
         return batch | atom14_masks(batch["aatype"])
     truth = batch["aatype"], batch["all_atom_positions"], batch["all_atom_mask"]
     return batch | structure_labels(*truth)
+
+
+def _is_named(axis: Axis) -> bool:
+    return isinstance(axis, str)
+
+
+@cache
+def _label_names() -> list[str]:
+    return list(
+        structure_labels(torch.zeros(1, 2).long(), torch.zeros(1, 2, 37, 3), torch.ones(1, 2, 37))
+    )
+
+
+def _shapes_in_a_real_batch(config: ConfigDict) -> dict[str, list[int]]:
+    """Only the code that makes a feature knows how many channels it has."""
+    batch = expand(collate([featurize([blank_chain()], config, "eval", seed=0)]), config)
+    return {name: list(value.shape[1:]) for name, value in batch.items()}
 
 
 def _values(name: str, axes: list[int], device: torch.device | str) -> Tensor:

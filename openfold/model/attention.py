@@ -1,15 +1,17 @@
-"""The parameters of multi-head attention, shared by the MSA, triangle and template layers."""
+"""Multi-head attention, shared by the MSA, triangle and template layers."""
 
-import torch
-from torch import Tensor, nn
+from jaxtyping import Float, Shaped
+from torch import Tensor
 
-from openfold.model.primitives import LayerNorm, Linear, affine, one_batch_axis
-from openfold.ops import sublayers
-from openfold.ops.arguments import Affine, AttentionWeights, Residual
-from openfold.ops.policy import ExecutionPolicy
+from openfold.execution.declarations import independent
+from openfold.execution.layer import Layer
+from openfold.model.primitives import Linear
+from openfold.ops.primitives import attention
 
 
-class AttentionProjections(nn.Module):
+class AttentionProjections(Layer):
+    """The parameters. The global and the template attention use them in their own ways."""
+
     def __init__(
         self,
         c_q: int,
@@ -31,22 +33,25 @@ class AttentionProjections(nn.Module):
         if gating:
             self.linear_g = Linear(c_q, width, init="gating")
 
-    def attend(
+
+class SelfAttention(AttentionProjections):
+    """Gated attention within each row: the last lines of Algorithms 7, 8, 13 and 14."""
+
+    @independent("rows", attends=True)
+    def forward(
         self,
-        x: Tensor,
-        mask: Tensor | None,
-        bias: Tensor | None,
-        norm: LayerNorm,
-        policy: ExecutionPolicy,
-        residual: Residual | None,
-    ) -> Tensor:
-        """Gated self-attention within each row of [*batch, rows, length, channel]."""
-        qkv = [self.linear_q.weight * self.scale, self.linear_k.weight, self.linear_v.weight]
-        weights = AttentionWeights(
-            affine(norm), Affine(torch.cat(qkv), None), affine(self.linear_g), affine(self.linear_o)
-        )
-        if mask is not None:
-            mask = one_batch_axis(mask.expand(x.shape[:-1]), 2)
-        rows = one_batch_axis(x, 3)
-        result = sublayers.attention(rows, mask, bias, weights, self.no_heads, policy, residual)
-        return result.view(x.shape)
+        x: Float[Tensor, "*batch rows length c"],
+        bias: Float[Tensor, "*batch heads length length"] | None,
+        mask: Shaped[Tensor, "*#batch #rows length"] | None,
+    ) -> Float[Tensor, "*batch rows length c"]:
+        q = self.split_heads(self.linear_q(x)) * self.scale
+        k = self.split_heads(self.linear_k(x))
+        v = self.split_heads(self.linear_v(x))
+        o = attention(q, k, v, bias, mask, policy=self.policy)
+        gate = self.linear_g(x).sigmoid()
+        return self.linear_o(gate * o.transpose(-2, -3).flatten(-2))
+
+    def split_heads(
+        self, x: Float[Tensor, "*batch length width"]
+    ) -> Float[Tensor, "*batch heads length dim"]:
+        return x.unflatten(-1, (self.no_heads, -1)).transpose(-2, -3)

@@ -82,7 +82,7 @@ class InputEmbedder(nn.Module):
     ) -> tuple[Float[Tensor, "*batch seq res c_m"], Float[Tensor, "*batch res res c_z"]]:
         """`chains` is a complex's (asym_id, entity_id, sym_id)."""
         z = self.linear_relpos(self._relative_positions(ri, chains, compute_dtype(tf)))
-        z += self.linear_tf_z_i(tf)[..., :, None, :]
+        z = z + self.linear_tf_z_i(tf)[..., :, None, :]
         z += self.linear_tf_z_j(tf)[..., None, :, :]
         return self.linear_msa_m(msa) + self.linear_tf_m(tf)[..., None, :, :], z
 
@@ -105,8 +105,7 @@ class RecyclingEmbedder(nn.Module):
         x: Float[Tensor, "*batch res 3"],
     ) -> tuple[Tensor, Tensor]:
         """The updates of the first MSA row and of the pairs, from those and the Cβ positions."""
-        z_update = self.linear(distance_bins(x, *self.bins))
-        z_update += self.layer_norm_z(to_compute(z))
+        z_update = self.layer_norm_z(to_compute(z)) + self.linear(distance_bins(x, *self.bins))
         return self.layer_norm_m(to_compute(m)), z_update
 
 

@@ -1,10 +1,12 @@
 """The Evoformer (Algorithm 6) and the extra-MSA stack (Algorithm 18)."""
 
+import inspect
 from typing import Any, cast
 
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
+from openfold.execution.declarations import fusable
 from openfold.model.msa import (
     Msa,
     MSAColumnAttention,
@@ -17,28 +19,11 @@ from openfold.model.pair_stack import Pair, PairBlock, PairMask
 from openfold.model.pair_transition import PairTransition
 from openfold.model.primitives import Linear, ResidualBlock
 from openfold.model.stack import Stack
-from openfold.ops.checkpointing import recomputed
 from openfold.ops.precision import compute_precision
-
-_BLOCK_SETTINGS = [
-    "c_m",
-    "c_z",
-    "c_hidden_msa_att",
-    "c_hidden_opm",
-    "c_hidden_mul",
-    "c_hidden_pair_att",
-    "no_heads_msa",
-    "no_heads_pair",
-    "transition_n",
-    "msa_dropout",
-    "pair_dropout",
-    "opm_first",
-    "fuse_projection_weights",
-]
 
 
 class EvoformerBlock(ResidualBlock):
-    """Without gradients, it updates `m` and `z` in place."""
+    """The loop of Algorithm 6. The multimer model takes the outer product first."""
 
     def __init__(
         self,
@@ -78,40 +63,27 @@ class EvoformerBlock(ResidualBlock):
             fuse_projection_weights,
         )
 
-    def _update_msa(self, m: Msa, z: Pair, msa_mask: MsaMask) -> Msa:
-        m = self.msa_att_row(m, z, msa_mask, residual=self.residual(m, self.msa_dropout))
-        if self.msa_att_col is not None:
-            m = self.msa_att_col(m, msa_mask, residual=self.residual(m))
-        return self.msa_transition(m, residual=self.residual(m))
-
-    def _update_pair(self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask) -> Pair:
-        z = self.outer_product_mean(m, msa_mask, pair_mask, z, residual=self.residual(z))
-        return self.pair_stack(z, pair_mask)[0]
-
-    def _outer_product_first(
-        self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask
-    ) -> tuple[Msa, Pair]:
-        z = self.outer_product_mean(m, msa_mask, pair_mask, z, residual=self.residual(z))
-        if self.msa_is_read:
-            m = self._update_msa(m, z, msa_mask)
-        return m, self.pair_stack(z, pair_mask)[0]
-
-    def forward(
-        self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask, recompute: bool = False
-    ) -> tuple[Msa, Pair]:
+    @fusable("evoformer block")
+    def forward(self, m: Msa, z: Pair, msa_mask: MsaMask, pair_mask: PairMask) -> tuple[Msa, Pair]:
         if self.opm_first:
-            whole = self._outer_product_first
-            return recomputed(whole, m, z, msa_mask, pair_mask, enabled=recompute)
-        # Two checkpoints store no more than one, since the next block keeps the new `m` anyway.
-        m = recomputed(self._update_msa, m, z, msa_mask, enabled=recompute)
-        return m, recomputed(self._update_pair, m, z, msa_mask, pair_mask, enabled=recompute)
+            z = z + self.outer_product_mean(m, msa_mask, pair_mask)
+        if self.msa_is_read:
+            m = m + self.dropout_rowwise(self.msa_att_row(m, z, msa_mask), self.msa_dropout)
+            if self.msa_att_col is not None:
+                m = m + self.msa_att_col(m, msa_mask)
+            m = m + self.msa_transition(m)
+        if not self.opm_first:
+            z = z + self.outer_product_mean(m, msa_mask, pair_mask)
+        (z,) = self.pair_stack(z, pair_mask)
+        return m, z
 
 
 class _MsaStack(Stack):
     def __init__(
         self, column_attention: type[nn.Module] | None, no_blocks: int, settings: dict[str, Any]
     ) -> None:
-        block = {name: settings.pop(name) for name in _BLOCK_SETTINGS if name in settings}
+        taken = inspect.signature(EvoformerBlock).parameters
+        block = {name: settings.pop(name) for name in taken if name in settings}
         super().__init__(
             (EvoformerBlock(column_attention, **block) for _ in range(no_blocks)), settings
         )
@@ -122,11 +94,10 @@ class _MsaStack(Stack):
         z: Tensor,
         msa_mask: Tensor | None,
         pair_mask: Tensor | None,
-        chunk_size: int | None,
     ) -> tuple[Tensor, ...]:
         msa_mask = m.new_ones(m.shape[:-1]) if msa_mask is None else msa_mask
         pair_mask = z.new_ones(z.shape[:-1]) if pair_mask is None else pair_mask
-        return self.run((m, z), (msa_mask, pair_mask), chunk_size)
+        return self.run((m, z), (msa_mask, pair_mask))
 
 
 class EvoformerStack(_MsaStack):
@@ -143,11 +114,10 @@ class EvoformerStack(_MsaStack):
         self,
         m: Float[Tensor, "*batch seq res c_m"],
         z: Float[Tensor, "*batch res res c_z"],
-        msa_mask: Float[Tensor, "*batch seq res"] | None = None,
-        pair_mask: Float[Tensor, "*batch res res"] | None = None,
-        chunk_size: int | None = None,
+        msa_mask: Shaped[Tensor, "*batch seq res"] | None = None,
+        pair_mask: Shaped[Tensor, "*batch res res"] | None = None,
     ) -> tuple[Tensor, Tensor, Float[Tensor, "*batch res c_s"]]:
-        m, z = self.update(m, z, msa_mask, pair_mask, chunk_size)
+        m, z = self.update(m, z, msa_mask, pair_mask)
         with compute_precision(self.policy, m.device):
             return m, z, self.linear(m[..., 0, :, :])
 
@@ -166,8 +136,7 @@ class ExtraMSAStack(_MsaStack):
         self,
         m: Float[Tensor, "*batch seq res c_e"],
         z: Float[Tensor, "*batch res res c_z"],
-        msa_mask: Float[Tensor, "*batch seq res"] | None = None,
-        pair_mask: Float[Tensor, "*batch res res"] | None = None,
-        chunk_size: int | None = None,
+        msa_mask: Shaped[Tensor, "*batch seq res"] | None = None,
+        pair_mask: Shaped[Tensor, "*batch res res"] | None = None,
     ) -> Float[Tensor, "*batch res res c_z"]:
-        return self.update(m, z, msa_mask, pair_mask, chunk_size)[1]
+        return self.update(m, z, msa_mask, pair_mask)[1]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
@@ -67,15 +66,14 @@ class AuxiliaryHeads(nn.Module):
                 result |= self._scores(result["tm_logits"], outputs)
         return result
 
-    @torch.no_grad()
     def _scores(self, logits: Tensor, outputs: Mapping[str, Any]) -> dict[str, Tensor]:
         mask, asym_id = outputs.get("seq_mask"), outputs.get("asym_id")
-        bins = logits.shape[-1]
-        scores = {"ptm_score": compute_tm(logits, mask, no_bins=bins)}
+        bins = {"max_bin": self.config.tm.get("max_bin", 31.0), "no_bins": logits.shape[-1]}
+        scores = {"ptm_score": compute_tm(logits, mask, **bins)}
         if asym_id is not None:
-            scores["iptm_score"] = compute_tm(logits, mask, asym_id, interface=True, no_bins=bins)
+            scores["iptm_score"] = compute_tm(logits, mask, asym_id, interface=True, **bins)
             scores["weighted_ptm_score"] = (
                 self.config.tm.iptm_weight * scores["iptm_score"]
                 + self.config.tm.ptm_weight * scores["ptm_score"]
             )
-        return scores | compute_predicted_aligned_error(logits, no_bins=bins)
+        return scores | compute_predicted_aligned_error(logits, **bins)

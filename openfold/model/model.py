@@ -25,6 +25,7 @@ from openfold.ops.policy import ExecutionPolicy, PolicyModule, set_policy
 from openfold.ops.precision import compute_precision
 from openfold.settings.checks import check_config
 from openfold.settings.legacy import without_meaningless
+from openfold.settings.rules import declared_rules
 
 _MSA_LETTERS = 23  # with X, the gap and the mask token
 
@@ -46,7 +47,8 @@ class AlphaFold(PolicyModule):
         super().__init__()
         check_config(config)
         self.config = config
-        settings, parts = config.globals, without_meaningless(config.model, "model")
+        settings = config.globals
+        parts = without_meaningless(config.model, "model", declared_rules())
         self.is_multimer = settings.is_multimer
         self.input_embedder = InputEmbedder(**parts.input_embedder)
         self.recycling_embedder = RecyclingEmbedder(**parts.recycling_embedder)
@@ -123,8 +125,7 @@ class AlphaFold(PolicyModule):
         )
         beta, _ = pseudo_beta(batch["aatype"], previous.positions)
         row_update, z_update = self.recycling_embedder(previous.first_row, previous.pair, beta)
-        m[:, 0] += row_update
-        return m, z.add_(z_update)
+        return torch.cat([m[:, :1] + row_update[:, None], m[:, 1:]], 1), z + z_update
 
     def _trunk(self, batch: Batch, previous: Recycled) -> Trunk:
         residues = batch["seq_mask"]

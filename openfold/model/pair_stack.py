@@ -1,8 +1,9 @@
 """The updates of a pair representation: lines 6 to 10 of Algorithm 6, and Algorithm 16."""
 
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from openfold.execution.declarations import fusable
 from openfold.model.pair_transition import PairTransition
 from openfold.model.primitives import ResidualBlock
 from openfold.model.triangular_attention import (
@@ -13,15 +14,12 @@ from openfold.model.triangular_multiplicative_update import (
     TriangleMultiplicationIncoming,
     TriangleMultiplicationOutgoing,
 )
-from openfold.ops.checkpointing import recomputed
 
-Pair = Float[Tensor, "batch res res c_z"]
-PairMask = Float[Tensor, "batch res res"]
+Pair = Float[Tensor, "*batch res res c_z"]
+PairMask = Shaped[Tensor, "*batch res res"]
 
 
 class PairBlock(ResidualBlock):
-    """Without gradients, it updates `z` in place."""
-
     def __init__(
         self,
         c_z: int,
@@ -44,13 +42,17 @@ class PairBlock(ResidualBlock):
         self.tri_att_end = TriangleAttentionEndingNode(c_z, c_hidden_att, no_heads)
         self.pair_transition = PairTransition(c_z, transition_n)
 
-    def _update(self, z: Pair, mask: PairMask) -> Pair:
-        products = [self.tri_mul_out, self.tri_mul_in]
-        # The ending node works on the transpose, so its dropout is shared by the columns.
-        attentions = [self.tri_att_start, self.tri_att_end]
-        for layer in [*products, *attentions] if self.tri_mul_first else [*attentions, *products]:
-            z = layer(z, mask, residual=self.residual(z, self.dropout))
-        return self.pair_transition(z, residual=self.residual(z))
+    @fusable("pair block")
+    def forward(self, z: Pair, mask: PairMask) -> tuple[Pair]:
+        """It returns a tuple, as every block of a stack does."""
+        if self.tri_mul_first:
+            z = self.multiply(z, mask)
+        z = z + self.dropout_rowwise(self.tri_att_start(z, mask), self.dropout)
+        z = z + self.dropout_columnwise(self.tri_att_end(z, mask), self.dropout)
+        if not self.tri_mul_first:
+            z = self.multiply(z, mask)
+        return (z + self.pair_transition(z),)
 
-    def forward(self, z: Pair, mask: PairMask, recompute: bool = False) -> tuple[Pair]:
-        return (recomputed(self._update, z, mask, enabled=recompute),)
+    def multiply(self, z: Pair, mask: PairMask) -> Pair:
+        z = z + self.dropout_rowwise(self.tri_mul_out(z, mask), self.dropout)
+        return z + self.dropout_rowwise(self.tri_mul_in(z, mask), self.dropout)

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
+from jaxtyping import Float
 from torch import Tensor, nn
 
-from openfold.ops.arguments import Affine, Residual
-from openfold.ops.layer_norm import layer_norm
-from openfold.ops.policy import ExecutionPolicy, PolicyModule
+from openfold.execution.layer import Layer
+from openfold.ops.policy import PolicyModule
 from openfold.ops.precision import LAYER_NORM_EPS
+from openfold.ops.primitives import layer_norm
 
 # The mass and the standard deviation of a unit normal that is cut off at ±2.
 _TRUNCATED_MASS = math.erf(math.sqrt(2))
@@ -47,26 +48,16 @@ class Linear(nn.Linear):
         if self.bias is not None:
             self.bias.fill_(1.0 if self.init == "gating" else 0.0)
 
+    def forward(self, input: Float[Tensor, "*batch c_in"]) -> Float[Tensor, "*batch c_out"]:
+        return F.linear(input, self.weight, self.bias)
 
-class LayerNorm(nn.LayerNorm):
+
+class LayerNorm(nn.LayerNorm, PolicyModule):
     def __init__(self, c_in: int, eps: float = LAYER_NORM_EPS) -> None:
         super().__init__(c_in, eps)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, affine(self), self.eps)
-
-
-def affine(*layers: nn.Linear | nn.LayerNorm) -> Affine:
-    """The parameters of one layer, or of several fused into one."""
-    if len(layers) == 1:
-        return Affine(layers[0].weight, layers[0].bias)
-    biases = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return Affine(torch.cat([layer.weight for layer in layers]), biases)
-
-
-def one_batch_axis(x: Tensor, trailing: int) -> Tensor:
-    """Reshape any number of leading axes, none included, into exactly one."""
-    return x if x.ndim == trailing + 1 else x.reshape(-1, *x.shape[x.ndim - trailing :])
+    def forward(self, x: Float[Tensor, "*batch c"]) -> Float[Tensor, "*batch c"]:
+        return layer_norm(x, self.weight, self.bias, self.eps, policy=self.policy)
 
 
 def one_hot(index: Tensor, classes: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -74,20 +65,22 @@ def one_hot(index: Tensor, classes: int, dtype: torch.dtype = torch.float32) -> 
     return (index[..., None] == torch.arange(classes, device=index.device)).to(dtype)
 
 
-class Sublayer(PolicyModule):
-    def policy_with(self, chunk_size: int | None) -> ExecutionPolicy:
-        """Downstream projects pass `chunk_size` with each call; our own code never does."""
-        return self.policy if chunk_size is None else replace(self.policy, chunk_size=chunk_size)
+class ResidualBlock(Layer):
+    """A block of residual updates, with dropout that rows or columns share (section 1.11.6)."""
 
+    def dropout_rowwise(self, x: Float[Tensor, "*batch rows res c"], rate: float) -> Tensor:
+        return self.shared_dropout(x, rate, -3)
 
-class ResidualBlock(PolicyModule):
-    def residual(self, x: Tensor, dropout: float = 0.0) -> Residual:
-        """The connection around a sublayer, with dropout shared by the rows (section 1.11.6).
+    def dropout_columnwise(self, x: Float[Tensor, "*batch rows res c"], rate: float) -> Tensor:
+        return self.shared_dropout(x, rate, -2)
 
-        Without gradients it lets the sublayer overwrite `x`.
-        """
-        keep = None
-        if dropout and self.training and self.policy.dropout:
-            noise = torch.rand((x.shape[0], 1, *x.shape[2:]), device=x.device)
-            keep = (noise >= dropout).to(x.dtype) / (1 - dropout)
-        return Residual(keep, overwrite=not torch.is_grad_enabled())
+    def shared_dropout(self, x: Tensor, rate: float, axis: int) -> Tensor:
+        factors = self.dropout_factors(x, rate, axis)
+        return x if factors is None else x * factors
+
+    def dropout_factors(self, x: Tensor, rate: float, axis: int) -> Tensor | None:
+        if not (rate and self.training and self.policy.dropout):
+            return None
+        shape = list(x.shape)
+        shape[axis] = 1
+        return (torch.rand(shape, device=x.device) >= rate).to(x.dtype) / (1 - rate)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from openfold.execution.declarations import independent
 from openfold.model import template_features as features
 from openfold.model.attention import AttentionProjections
 from openfold.model.embedders import same_id
 from openfold.model.pair_stack import Pair, PairBlock, PairMask
-from openfold.model.primitives import LayerNorm, Linear, affine, one_hot
+from openfold.model.primitives import LayerNorm, Linear, one_hot
 from openfold.model.stack import Stack
 from openfold.model.template_features import TEMPLATE_LETTERS, PairGeometry, TemplateAtoms
 from openfold.ops.policy import PolicyModule
 from openfold.ops.precision import mask_to_bias
-from openfold.ops.tiling import map_rows, tiling_for
+from openfold.ops.tiling import tiling_for
 
 TemplatePairs = Float[Tensor, "batch template res res c_t"]
 
@@ -46,29 +46,37 @@ class TemplatePairStack(Stack):
         return self.layer_norm(self.run((t,), (mask[:, None].expand(t.shape[:-1]),))[0])
 
 
+class PointwiseAttention(AttentionProjections):
+    @independent("rows")
+    def forward(
+        self,
+        z: Float[Tensor, "batch rows res c_z"],
+        t: Float[Tensor, "batch template rows res c_t"],
+        mask: Shaped[Tensor, "batch template"],
+    ) -> Float[Tensor, "batch rows res c_z"]:
+        by_head = (self.no_heads, -1)
+        q = self.linear_q(z).unflatten(-1, by_head) * self.scale
+        k, v = self.linear_k(t).unflatten(-1, by_head), self.linear_v(t).unflatten(-1, by_head)
+        # With so few keys, products and sums beat a batched matmul.
+        logits = (q[:, None] * k).sum(-1) + mask_to_bias(mask, q.dtype)[:, :, None, None, None]
+        weights = logits.softmax(1).to(v.dtype)
+        return self.linear_o((weights[..., None] * v).sum(1).flatten(-2))
+
+
 class TemplatePointwiseAttention(PolicyModule):
-    """Each residue pair attends over the templates."""
+    """Algorithm 17: each residue pair attends over the templates."""
 
     def __init__(self, c_t: int, c_z: int, c_hidden: int, no_heads: int) -> None:
         super().__init__()
-        self.mha = AttentionProjections(c_z, c_t, c_hidden, no_heads, gating=False)
-
-    def _attend(self, z: Tensor, t: Tensor, offsets: Tensor) -> Tensor:
-        mha = self.mha
-        q = F.linear(z, mha.linear_q.weight * mha.scale).unflatten(-1, (mha.no_heads, -1))
-        keys_values = F.linear(t, *affine(mha.linear_k, mha.linear_v))
-        k, v = keys_values.unflatten(-1, (2, mha.no_heads, -1)).unbind(-3)
-        # With so few keys, products and sums beat a batched matmul.
-        weights = ((q[:, :, None] * k).sum(-1) + offsets).softmax(2).to(v.dtype)
-        return mha.linear_o((weights[..., None] * v).sum(2).flatten(-2))
+        self.mha = PointwiseAttention(c_z, c_t, c_hidden, no_heads, gating=False)
 
     def forward(
-        self, t: TemplatePairs, z: Pair, template_mask: Float[Tensor, "batch template"]
-    ) -> Pair:
-        offsets = mask_to_bias(template_mask, z.dtype)[:, None, :, None, None]
-        offsets = offsets.expand(-1, z.shape[1], -1, -1, -1)
-        row_bytes = 2 * t[:, :, 0].numel() * t.element_size()
-        update = map_rows(self._attend, self.policy, row_bytes, z, t.transpose(1, 2), offsets)
+        self,
+        t: TemplatePairs,
+        z: Float[Tensor, "batch res res c_z"],
+        template_mask: Float[Tensor, "batch template"],
+    ) -> Float[Tensor, "batch res res c_z"]:
+        update = self.mha(z, t, template_mask)
         return update * template_mask.amax(1).to(update.dtype)[:, None, None, None]
 
 
@@ -103,12 +111,12 @@ class MultimerPairEmbedder(nn.Module):
     ) -> TemplatePairs:
         same_chain = same_chain[:, None, :, :, None]
         beta, backbone = geometry.beta_mask * same_chain, geometry.backbone_mask * same_chain
-        inputs = [geometry.distances * beta, beta, geometry.directions * backbone, backbone]
-        layers = [self.dgram_linear, self.pseudo_beta_mask_linear]
-        layers += [self.x_linear, self.y_linear, self.z_linear, self.backbone_mask_linear]
-        weight = torch.cat([layer.weight for layer in layers], 1)
-        bias = torch.stack([layer.bias for layer in layers]).sum(0)
-        t = F.linear(torch.cat(inputs, -1), weight, bias)
+        x, y, z_axis = (geometry.directions * backbone).split(1, -1)
+        t = self.dgram_linear(geometry.distances * beta) + self.pseudo_beta_mask_linear(beta)
+        t += self.x_linear(x)
+        t += self.y_linear(y)
+        t += self.z_linear(z_axis)
+        t += self.backbone_mask_linear(backbone)
         letters = one_hot(aatype, TEMPLATE_LETTERS)
         t += self.aatype_linear_1(letters)[..., None, :, :]
         t += self.aatype_linear_2(letters)[..., :, None, :]

@@ -1,15 +1,15 @@
 """Triangular self-attention (Algorithms 13 and 14)."""
 
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from openfold.model.attention import AttentionProjections
-from openfold.model.primitives import LayerNorm, Linear, Sublayer, affine, one_batch_axis
-from openfold.ops import sublayers
-from openfold.ops.arguments import Residual
+from openfold.execution.declarations import fusable
+from openfold.execution.layer import Layer
+from openfold.model.attention import SelfAttention
+from openfold.model.primitives import LayerNorm, Linear
 
 
-class TriangleAttention(Sublayer):
+class TriangleAttention(Layer):
     starting = True
 
     def __init__(self, c_in: int, c_hidden: int, no_heads: int, inf: float = 1e9) -> None:
@@ -17,25 +17,19 @@ class TriangleAttention(Sublayer):
         super().__init__()
         self.layer_norm = LayerNorm(c_in)
         self.linear = Linear(c_in, no_heads, bias=False, init="normal")
-        self.mha = AttentionProjections(c_in, c_in, c_hidden, no_heads)
+        self.mha = SelfAttention(c_in, c_in, c_hidden, no_heads)
 
+    @fusable("triangle attention")
     def forward(
         self,
         x: Float[Tensor, "*batch res res c_z"],
-        mask: Float[Tensor, "*batch res res"] | None = None,
-        chunk_size: int | None = None,
-        *,
-        residual: Residual | None = None,
+        mask: Shaped[Tensor, "*#batch res res"] | None = None,
     ) -> Float[Tensor, "*batch res res c_z"]:
-        policy = self.policy_with(chunk_size)
-        norm = self.layer_norm
-        bias = sublayers.project(one_batch_axis(x, 3), affine(norm), affine(self.linear), policy)
-        if self.starting:
-            return self.mha.attend(x, mask, bias, norm, policy, residual)
-        # The same layer on the transpose, which the tiles read in place.
-        mask = None if mask is None else mask.mT
-        x, bias = x.transpose(-2, -3), bias.transpose(1, 2)
-        return self.mha.attend(x, mask, bias, norm, policy, residual).transpose(-2, -3)
+        if not self.starting:  # The ending node is the starting node on the transpose.
+            x, mask = x.transpose(-2, -3), None if mask is None else mask.mT
+        x = self.layer_norm(x)
+        update = self.mha(x, self.linear(x).movedim(-1, -3), mask)
+        return update if self.starting else update.transpose(-2, -3)
 
 
 class TriangleAttentionStartingNode(TriangleAttention):

@@ -1,1 +1,1 @@
-"""The network's heavy operations, their back ends, and the policy that runs them."""
+"""The primitive ops and their back ends; precision, tile sizes and the execution policy."""

@@ -6,6 +6,7 @@ import torch
 from ml_collections import ConfigDict
 from torch import nn
 
+from openfold.allowed import AUTO
 from openfold.settings.legacy import say_once
 
 COMPUTE_DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
@@ -44,11 +45,11 @@ class ExecutionPolicy:
             say_once("globals.offload_inference selects small tiles; nothing needs offloading.")
         return cls(
             backend=_backend_from(settings),
-            precision=settings.precision,
+            precision="32" if settings.precision == AUTO else settings.precision,
             dropout=settings.dropout,
             chunk_size=settings.chunk_size,
             tile_bytes=LEAN_TILE_BYTES if settings.offload_inference else None,
-            blocks_per_ckpt=settings.blocks_per_ckpt,
+            blocks_per_ckpt=1 if settings.blocks_per_ckpt == AUTO else settings.blocks_per_ckpt,
             checkpointed_share=settings.checkpointed_share,
             offload_activations=settings.offload_activations,
             compile=settings.compile,

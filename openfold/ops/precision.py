@@ -23,6 +23,24 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False)
 
 
+def is_mixed_fp16(device: torch.device) -> bool:
+    kind = device.type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+
+
+def beyond_fp16(device: torch.device) -> AbstractContextManager[Any]:
+    """For values that may leave fp16's range: fp16 autocast leaves them in fp32."""
+    return without_autocast(device) if is_mixed_fp16(device) else nullcontext()
+
+
+def long_sum(equation: str, a: Tensor, b: Tensor) -> Tensor:
+    """An einsum over thousands of terms. Under fp16 autocast, it works and answers in fp32."""
+    if is_mixed_fp16(a.device):
+        a, b = a.float(), b.float()
+    with beyond_fp16(a.device):
+        return torch.einsum(equation, a, b)
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

@@ -1,13 +1,10 @@
 """Cutting work into tiles whose size suits the hardware."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.utils.checkpoint import checkpoint
 
 from openfold.ops.policy import ExecutionPolicy
 
@@ -27,6 +24,11 @@ def tile_bytes(device: torch.device) -> int:
         threads = _THREADS_AT_IMPORT if torch.compiler.is_compiling() else torch.get_num_threads()
         return min(CPU_TILE_BYTES_PER_THREAD * threads, CPU_MAX_TILE_BYTES)
     return GPU_TILE_BYTES
+
+
+def one_batch_axis(x: Tensor, trailing: int) -> Tensor:
+    """Reshape any number of leading axes, none included, into exactly one."""
+    return x if x.ndim == trailing + 1 else x.reshape(-1, *x.shape[x.ndim - trailing :])
 
 
 def even_slices(total: int, most: int) -> list[slice]:
@@ -66,23 +68,3 @@ def tiling_for(policy: ExecutionPolicy, device: torch.device) -> Tiling:
     return Tiling(
         policy.chunk_size, policy.tile_bytes or tile_bytes(device), policy.first_tiles_only
     )
-
-
-def map_rows(
-    function: Callable[..., Tensor], policy: ExecutionPolicy, row_bytes: int, *inputs: Tensor
-) -> Tensor:
-    """Apply `function` to runs of axis 1 of the inputs, recomputing each run in backward.
-
-    This is for light layers. The heavy ones have their own backward in `ops.tiled`.
-    """
-    most = tiling_for(policy, inputs[0].device).rows(row_bytes)
-    if policy.backend == "reference" or most >= inputs[0].shape[1]:
-        return function(*inputs)
-    runs = list(zip(*(tensor.split(most, 1) for tensor in inputs), strict=True))
-    if torch.is_grad_enabled():
-        function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
-    if policy.first_tiles_only and isinstance(inputs[0], FakeTensor):
-        first = function(*runs[0])
-        rest = first.new_empty((len(first), inputs[0].shape[1] - most, *first.shape[2:]))
-        return torch.cat([first, rest], 1)
-    return torch.cat([function(*run) for run in runs], 1)

@@ -1,49 +1,65 @@
 """Refusing a config before any work is done with it."""
 
-from collections.abc import Iterable, Iterator
+import difflib
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from openfold import config as config_file
-from openfold.errors import InputError, nearest
-from openfold.settings.keys import flatten, leaf_name, unknown_key
-from openfold.settings.legacy import RENAMED, accept_if_meaningless
-from openfold.settings.rules import RULES, SECTIONS, check_value
+from openfold.errors import InputError
+from openfold.settings.baseline import version_1
+from openfold.settings.keys import flatten, unknown_key
+from openfold.settings.legacy import RENAMED, accept_if_meaningless, say_once
+from openfold.settings.rules import declared_rules
+
+_PACKAGE = Path(__file__).parent.parent
+_LIKELY_A_SLIP = 0.85  # how alike a new name and an old one are
 
 
 def check_config(config: ConfigDict) -> None:
     """Raise `InputError` for a misspelt key, an impossible value or settings that conflict."""
-    defaults = flatten(config_file.default_config())
-    settings = flatten(config)
+    rules, settings = declared_rules(), flatten(config)
+    for key in sorted(rules.keys() - version_1()["defaults"].keys()):
+        _check_new_key(key)
     for key, value in settings.items():
-        if key in RENAMED:
+        if key in rules:
+            rules[key].check(key, value)
+        elif key in RENAMED:
             raise InputError(f"Setting {key} is called {RENAMED[key]} here.")
-        if key in defaults and leaf_name(key) in RULES:
-            check_value(key, value)
         elif not accept_if_meaningless(key, value):
-            if key in defaults:
-                raise _misspelt_default(key, leaf_name(key), RULES)
-            raise unknown_key(key, defaults)
-    _check_sections(defaults)
+            raise unknown_key(key, rules)
     for conflict in _conflicts(settings):
         raise InputError(conflict)
 
 
-def _check_sections(settings: dict[str, Any]) -> None:
-    for key in settings:
-        for section in key.split(".")[:-1]:
-            if section not in SECTIONS:
-                raise _misspelt_default(key, section, SECTIONS)
+@cache
+def _words_in_code() -> frozenset[str]:
+    """Outside config.py. A setting that is read at all is read by its name."""
+    files = (path for path in _PACKAGE.rglob("*.py") if path != _PACKAGE / "config.py")
+    return frozenset(re.findall(r"\w+", "\n".join(p.read_text("utf-8", "replace") for p in files)))
 
 
-def _misspelt_default(key: str, part: str, valid: Iterable[str]) -> InputError:
-    closest = ".".join(nearest(part, valid) if name == part else name for name in key.split("."))
-    return InputError(
-        f"{config_file.__file__}: unknown setting {key!r}. Did you mean "
-        f"{closest!r}? A new setting needs an entry in "
-        "openfold/settings/rules.py."
-    )
+def _check_new_key(key: str) -> None:
+    """A key that was added to config.py, and that no code names, is a slip or not yet in use."""
+    parts = key.split(".")
+    unread = next((at for at, part in enumerate(parts) if part not in _words_in_code()), None)
+    if unread is None:
+        return
+    old = (other.split(".") for other in version_1()["defaults"])
+    siblings = {
+        other[unread] for other in old if other[:unread] == parts[:unread] and other[unread:]
+    }
+    if meant := difflib.get_close_matches(parts[unread], siblings, 1, _LIKELY_A_SLIP):
+        closest = ".".join([*parts[:unread], *meant, *parts[unread + 1 :]])
+        raise InputError(
+            f"{config_file.__file__}: no code reads the setting {key!r}. Did you mean {closest!r}?"
+        )
+    if parts[0] != "loss":  # a script may bring that loss, and a run refuses one that nothing does
+        say_once(f"Setting {key} is declared in config.py, but nothing in openfold/ reads it.")
 
 
 def _conflicts(settings: dict[str, Any]) -> Iterator[str]:
@@ -59,7 +75,8 @@ def _conflicts(settings: dict[str, Any]) -> Iterator[str]:
             yield "globals.checkpointed_share needs globals.blocks_per_ckpt, which is null."
     for key, low in settings.items():
         high = key.replace(".min_", ".max_")
-        if high != key and high in settings and low >= settings[high]:
+        pair = (low, settings.get(high))
+        if high != key and all(type(x) in (int, float) for x in pair) and low >= settings[high]:
             yield f"{key} ({low}) must be below {high} ({settings[high]})."
 
 

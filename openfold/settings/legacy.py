@@ -1,6 +1,7 @@
 """Upstream's keys that have another name here, or no meaning."""
 
 import logging
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -62,12 +63,14 @@ def accept_if_meaningless(key: str, value: object) -> bool:
     return False
 
 
-def without_meaningless(section: ConfigDict, prefix: str) -> ConfigDict:
-    """A copy of a section that can be passed on as arguments."""
+def without_meaningless(
+    section: ConfigDict, prefix: str, declared: Collection[str] = ()
+) -> ConfigDict:
+    """A copy of a section that can be passed on as arguments. The `declared` keys stay."""
     kept = {}
     for name, value in section.items():
         if isinstance(value, ConfigDict):
-            kept[name] = without_meaningless(value, f"{prefix}.{name}")
-        elif not accept_if_meaningless(f"{prefix}.{name}", value):
+            kept[name] = without_meaningless(value, f"{prefix}.{name}", declared)
+        elif (key := f"{prefix}.{name}") in declared or not accept_if_meaningless(key, value):
             kept[name] = value
     return ConfigDict(kept)

@@ -6,13 +6,14 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from openfold.allowed import Rule
 from openfold.config import assign
 from openfold.errors import InputError
 from openfold.files import PathLike, read_json
 from openfold.settings.checks import check_config
-from openfold.settings.keys import flatten, leaf_name, unknown_key
+from openfold.settings.keys import flatten, unknown_key
 from openfold.settings.legacy import RENAMED, accept_if_meaningless, say_once
-from openfold.settings.rules import PRECISIONS, RULES, check_value
+from openfold.settings.rules import PRECISIONS, declared_rules
 from openfold.settings.storage import stored_settings
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -20,13 +21,14 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 def apply_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     """Set dotted (or nested) keys in place, check the whole config, and return it."""
-    known = {key for key in flatten(config) if leaf_name(key) in RULES}
+    rules = declared_rules()
+    known = rules.keys() & flatten(config).keys()
     for key, value in flatten(overrides).items():
-        if key in RENAMED:
+        if key in RENAMED and key not in known:
             say_once(f"Setting {key} is applied as {RENAMED[key]}.")
             key = RENAMED[key]
         if key in known:
-            assign(config, key, _checked(key, value))
+            assign(config, key, _checked(key, value, rules[key]))
         elif not accept_if_meaningless(key, value):
             check_config(config)  # a slip in config.py itself is the likelier cause
             raise unknown_key(key, known)
@@ -34,16 +36,16 @@ def apply_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigD
     return config
 
 
-def _checked(key: str, value: Any) -> Any:
-    kind = RULES[leaf_name(key)].kind
-    if leaf_name(key) == "precision":
+def _checked(key: str, value: Any, rule: Rule) -> Any:
+    kind = rule.kind
+    if key == "globals.precision":
         value = PRECISIONS.get(str(value).lower(), value)
     elif kind is int and type(value) is float and value.is_integer():
         value = int(value)
     elif kind is tuple and type(value) in (str, int):
         value = (value,)
-    check_value(key, value)
-    return tuple(value) if kind is tuple else value
+    rule.check(key, value)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

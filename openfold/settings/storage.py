@@ -10,7 +10,7 @@ from openfold.errors import InputError
 from openfold.settings.checks import check_config
 from openfold.settings.keys import flatten, unknown_key
 from openfold.settings.legacy import accept_if_meaningless
-from openfold.settings.rules import check_value
+from openfold.settings.rules import declared_rules
 
 FORMAT_VERSION = 1
 # A run's config.json keeps its command line under this key, beside the settings.
@@ -41,10 +41,10 @@ def stored_settings(stored: Mapping[str, Any], source: str = "The stored config"
 def config_from_dict(stored: Mapping[str, Any]) -> ConfigDict:
     """Rebuild a config. Settings added since it was stored take their defaults."""
     config = default_config()
-    known = flatten(config)
+    known = declared_rules()
     for key, value in stored_settings(stored).items():
         if key in known:
-            check_value(key, value)
+            known[key].check(key, value)
             assign(config, key, tuple(value) if isinstance(value, list) else value)
         elif not accept_if_meaningless(key, value):
             raise unknown_key(key, known)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from openfold.training.hardware import peak_memory_bytes
 from openfold.training.objective import SampleValues
-from openfold.training.ranks import Ranks
+from openfold.training.ranks.group import Ranks
+from openfold.training.ranks.hardware import peak_memory_bytes
 from openfold.training.tally import Totals, as_totals, sum_samples
 
 

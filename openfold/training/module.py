@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,15 +12,19 @@ from torch import Tensor, nn
 
 from openfold.data.collate import CompactBatch
 from openfold.data.expand import expand
-from openfold.training.ema import WeightAverage
+from openfold.errors import InputError
 from openfold.training.guard import RankStatus, Verdict, reach_verdict
-from openfold.training.loss_scale import LossScaler
 from openfold.training.objective import SampleValues, dropout_seed, seed_device
-from openfold.training.options import RunOptions, Setup
-from openfold.training.schedule import Schedule
-from openfold.training.signals import StopRequest
-from openfold.training.strategies import Strategy
+from openfold.training.optimizers.ema import WeightAverage
+from openfold.training.optimizers.loss_scale import LossScaler
+from openfold.training.optimizers.schedule import Schedule
+from openfold.training.optimizers.strategies import Strategy
+from openfold.training.planning.options import RunOptions, Setup
+from openfold.training.ranks.signals import StopRequest
 from openfold.training.tally import Tally
+
+# The share of skipped chains is taken of at least this many, or one bad draw would end a run.
+_FEWEST_DRAWS_TO_JUDGE = 40
 
 
 @dataclasses.dataclass
@@ -98,6 +102,8 @@ class AlphaFoldModule(pl.LightningModule):
         self.since_last_log, self.this_epoch = Tally(), Tally()
         self.stop_request = stop_request
         self.stop_signal = 0  # once the ranks have agreed on it
+        self.stopped_by_callback = False
+        self.skipped_and_drawn = 0, 0  # chains, since this job began
         self.checkpoint_deadline = math.inf
         self.result: StepResult | None = None
 
@@ -106,78 +112,109 @@ class AlphaFoldModule(pl.LightningModule):
         return self.progress.skipped_in_a_row >= self.config.guard.max_consecutive_skips
 
     @property
+    def skips_too_many(self) -> bool:
+        skipped, drawn = self.skipped_and_drawn
+        return skipped > self.config.guard.max_skipped_share * max(drawn, _FEWEST_DRAWS_TO_JUDGE)
+
+    @property
     def stopped_early(self) -> bool:
         stale = self.progress.validations_without_gain >= self.options.patience
         return self.options.early_stopping and stale
 
     @property
     def is_over(self) -> bool:
-        finished = self.progress.step >= self.last_step
-        return finished or self.gave_up or self.stopped_early or bool(self.stop_signal)
+        failed = self.gave_up or self.skips_too_many
+        stopped = self.stopped_early or self.stopped_by_callback or bool(self.stop_signal)
+        return self.progress.step >= self.last_step or failed or stopped
 
     @property
     def at_epoch_end(self) -> bool:
         return self.progress.step > 0 and self.progress.step % self.steps_per_epoch == 0
 
     def configure_optimizers(self) -> None:
-        """None for Lightning, which would move an offloaded optimizer's state to the GPU."""
+        """The strategy has built it."""
 
     def transfer_batch_to_device(self, batch: Any, *_: Any) -> Any:
         return batch  # micro-batches go to the device one at a time
 
-    def training_step(self, data: StepData, *_: Any) -> None:
-        start = time.perf_counter()
-        scale, rate = self.scaler.scale, self.schedule.rate(self.progress.updates)
-        seeds, values = [], []
+    def training_step(self, data: StepData, *_: Any) -> dict[str, Tensor]:
+        """Forward, backward, verdict, clip, update, average."""
+        began, strategy, device = time.perf_counter(), self.strategy, self.ranks.device
+        scale, rate = self.scaler.scale, strategy.set_rates(self.schedule, self.progress.updates)
+        seeds, values = self._dropout_seeds(len(data.micro_batches)), []
+
         for index, compact in enumerate(data.micro_batches):
-            slot = index * self.ranks.world_size + self.ranks.rank
-            seeds.append(dropout_seed(self.options.seed, self.progress.step, slot))
-            batch = expand(compact.to(self.ranks.device), self.config)
-            seed_device(seeds[-1], self.ranks.device)
-            last = index == len(data.micro_batches) - 1
-            values.append(self.strategy.accumulate(batch, scale, last=last))
-        self.strategy.optimizer.set_rate(rate)
-        verdict = self._update_unless_bad(data, values, scale)
+            batch, last = expand(compact.to(device), self.config), index == len(seeds) - 1
+            seed_device(seeds[index], device)
+            loss, sample_values = strategy.forward(batch, last=last)
+            self._tell_callbacks("on_before_backward", loss)
+            strategy.backward(loss, scale, last=last)
+            self._tell_callbacks("on_after_backward")
+            values.append(sample_values)
+
+        gradients = strategy.gradients()
+        squared_norm = strategy.share_of_squared_norm(gradients)
+        verdict = reach_verdict(self.ranks, values, squared_norm, scale, self._status(data))
+
+        if verdict.is_clean:
+            _multiply_(gradients, 1 / scale)
+            self._tell_callbacks("on_before_optimizer_step", strategy.optimizer)
+            _multiply_(gradients, verdict.clip_factor(self.config.optimizer.clip_norm))
+            del gradients
+            strategy.step()
+            self.average.update()
+        else:
+            strategy.skip()
+
         self._account_for(verdict)
-        seconds = time.perf_counter() - start + data.wait_seconds
+        seconds = time.perf_counter() - began + data.wait_seconds
         self.result = StepResult(data, values, seeds, rate, scale, verdict, seconds)
+        return self._publish_step(verdict, rate)
 
-    def _update_unless_bad(
-        self, data: StepData, values: list[SampleValues], scale: float
-    ) -> Verdict:
-        verdicts: list[Verdict] = []
+    def validation_step(self, batch: CompactBatch, index: int) -> None:
+        """The `Validation` callback scores it, with the averaged weights."""
 
-        def gate(gradients: Sequence[Tensor] | None) -> float | None:
-            status = RankStatus(
-                signal=self.stop_request.signal or 0,
-                checkpoint_due=time.monotonic() >= self.checkpoint_deadline,
-                skipped_chains=sum(batch.skipped for batch in data.micro_batches),
-                data_wait_seconds=data.wait_seconds,
-            )
-            share = (
-                torch.tensor(math.inf, dtype=torch.float64)
-                if gradients is None
-                else self.strategy.share_of_squared_norm(gradients)
-            )
-            verdict = reach_verdict(self.ranks, values, share, scale, status)
-            verdicts.append(verdict)
-            if not verdict.is_clean:
-                return None
-            return verdict.clip_factor(self.config.optimizer.clip_norm) / scale
+    def _dropout_seeds(self, micro_batches: int) -> list[int]:
+        slots = range(self.ranks.rank, micro_batches * self.ranks.world_size, self.ranks.world_size)
+        return [dropout_seed(self.options.seed, self.progress.step, slot) for slot in slots]
 
-        self.strategy.update(gate)
-        (verdict,) = verdicts
-        return verdict
+    def _status(self, data: StepData) -> RankStatus:
+        return RankStatus(
+            signal=self.stop_request.signal or 0,
+            checkpoint_due=time.monotonic() >= self.checkpoint_deadline,
+            skipped_chains=sum(batch.skipped for batch in data.micro_batches),
+            data_wait_seconds=data.wait_seconds,
+        )
+
+    def _tell_callbacks(self, hook: str, *arguments: Any) -> None:
+        for callback in self._trainer.callbacks if self._trainer else ():  # type: ignore[attr-defined]
+            getattr(callback, hook)(self._trainer, self, *arguments)
+
+    def _publish_step(self, verdict: Verdict, rate: float) -> dict[str, Tensor]:
+        if not verdict.is_clean:
+            return {"loss": torch.tensor(math.nan)}
+        means = Tally(verdict.totals).means()
+        means |= {"grad_norm": verdict.grad_norm, "learning_rate": rate}
+        self.publish({f"train/{name}": value for name, value in means.items()})
+        return {"loss": torch.tensor(means["loss"])}
+
+    def publish(self, metrics: Mapping[str, float]) -> None:
+        """Straight into `callback_metrics`, since `self.log` would copy each to the GPU."""
+        if self._trainer:
+            tensors = torch.tensor(list(metrics.values()), dtype=torch.float64).unbind()
+            self._trainer.callback_metrics.update(zip(metrics, tensors, strict=True))
 
     def _account_for(self, verdict: Verdict) -> None:
         progress = self.progress
         progress.step += 1
         progress.skipped_chains += verdict.skipped_chains
+        skipped, drawn = self.skipped_and_drawn
+        drawn += self.global_batch_size + verdict.skipped_chains
+        self.skipped_and_drawn = skipped + verdict.skipped_chains, drawn
         self.stop_signal = verdict.signal
         if verdict.is_clean:
             progress.updates += 1
             progress.skipped_in_a_row = 0
-            self.average.update()
             self.scaler.record_update()
             self.since_last_log.add(verdict.totals | {"grad_norm": (verdict.grad_norm, 1)})
             self.this_epoch.add(verdict.totals)
@@ -189,12 +226,15 @@ class AlphaFoldModule(pl.LightningModule):
     def training_state(self) -> dict[str, Any]:
         """All that a resumed run needs, whatever its strategy. Call it on every rank."""
         weights = self.model.state_dict()
-        return {
+        own = self.strategy.own_optimizer
+        optimizer: dict[str, Any] = {"adam": {} if own else self.strategy.moments()}
+        if own:
+            optimizer["optimizer"] = {"name": own, "state": self.strategy.optimizer_state()}
+        return optimizer | {
             "global_step": self.progress.step,
             "epoch": self.progress.step // self.steps_per_epoch,
             "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()},
             "ema": self.average.state_dict(),
-            "adam": self.strategy.moments(),
             "loss_scaler": self.scaler.state_dict(),
             "progress": dataclasses.asdict(self.progress),
             "tallies": {"log": self.since_last_log.totals, "epoch": self.this_epoch.totals},
@@ -204,10 +244,25 @@ class AlphaFoldModule(pl.LightningModule):
         """The rest of `training_state`: the weights go in before ZeRO makes its copy of them."""
         self.progress = Progress(**state["progress"] | {"skipped_in_a_row": 0})
         self.average.load_state_dict(state["ema"])
-        self.strategy.load_moments(state["adam"], self.progress.updates)
+        stored, own = state.get("optimizer", {}), self.strategy.own_optimizer
+        if stored.get("name") != own:
+            was, now = (name or "the default Adam" for name in (stored.get("name"), own))
+            raise InputError(
+                f"The checkpoint holds the state of {was}, and this run has {now}. Resume with "
+                "the same optimizer, or start a new run from the checkpoint's weights."
+            )
+        if own:
+            self.strategy.load_optimizer_state(stored["state"])
+        else:
+            self.strategy.load_moments(state["adam"], self.progress.updates)
         self.scaler.load_state_dict(state["loss_scaler"])
         self.since_last_log = Tally(state["tallies"]["log"])
         self.this_epoch = Tally(state["tallies"]["epoch"])
+
+
+def _multiply_(gradients: list[Tensor], factor: float) -> None:
+    if factor != 1.0:
+        torch._foreach_mul_(gradients, factor)
 
 
 class StepCallback(pl.Callback):
@@ -218,4 +273,3 @@ class StepCallback(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
         self.after_step(module, module.result)
-        trainer.should_stop = module.is_over

@@ -1,24 +1,29 @@
 """The network and its loss as one module: what the strategies wrap and validation calls."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from jaxtyping import Float
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from openfold.errors import InputError
 from openfold.features import Batch, select_pass
 from openfold.losses.permutation import align_ground_truth
-from openfold.losses.total import AlphaFoldLoss
+from openfold.losses.total import AlphaFoldLoss, Loss
 from openfold.metrics.summary import structure_metrics
 
 SampleValues = dict[str, Float[Tensor, " batch"]]
 
 
 class Objective(nn.Module):
-    def __init__(self, model: nn.Module, config: ConfigDict) -> None:
+    def __init__(
+        self, model: nn.Module, config: ConfigDict, extra_losses: Mapping[str, Loss] | None = None
+    ) -> None:
         super().__init__()
         self.model = model
-        self.loss = AlphaFoldLoss(config.loss)
+        self.loss = AlphaFoldLoss(config.loss, extra_losses)
 
     def forward(self, batch: Batch) -> tuple[Tensor, SampleValues]:
         """The batch's mean loss, and each sample's losses and metrics without a graph."""
@@ -36,6 +41,8 @@ class Objective(nn.Module):
                 labels["all_atom_mask"] * labels["seq_mask"][..., None],
                 superpose,
             )
+        if taken := self.loss.extra.keys() & metrics.keys():
+            raise InputError(f"The extra loss {taken.pop()!r} has the name of a metric.")
         return losses | metrics, labels
 
 

@@ -1,7 +1,7 @@
 """Validation of the averaged weights on whole chains, each counted once."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
@@ -15,12 +15,14 @@ from openfold.data.expand import expand
 from openfold.data.loading.loaders import ValidationLoader
 from openfold.errors import InputError
 from openfold.features import Batch
+from openfold.losses.total import Loss
 from openfold.memory.budget import fit_inference
+from openfold.memory.capacity import is_out_of_memory
 from openfold.np.protein import Protein
 from openfold.ops.policy import set_policy
 from openfold.training.objective import Objective
-from openfold.training.options import Setup
-from openfold.training.ranks import Ranks
+from openfold.training.planning.options import Setup
+from openfold.training.ranks.group import Ranks
 from openfold.training.tally import Tally, Totals, as_totals, sum_samples
 
 log = logging.getLogger(__name__)
@@ -39,11 +41,16 @@ class Validator:
     """Runs the EMA's own network, so the training weights are never swapped out."""
 
     def __init__(
-        self, model: nn.Module, setup: Setup, ranks: Ranks, loader: ValidationLoader | None
+        self,
+        model: nn.Module,
+        setup: Setup,
+        ranks: Ranks,
+        loader: ValidationLoader | None,
+        extra_losses: Mapping[str, Loss] | None = None,
     ) -> None:
         self.loader = loader
         self.showcase: Showcase | None = None
-        self._objective = Objective(model, setup.config)
+        self._objective = Objective(model, setup.config, extra_losses)
         self._config, self._ranks = setup.config, ranks
         self._policy_for = cache(
             lambda length: fit_inference(
@@ -56,16 +63,24 @@ class Validator:
     ) -> dict[str, float] | None:
         """The `val/` metrics over all ranks, or None if a signal has cut any rank short."""
         assert self.loader is not None
-        tally, skipped, complete = Tally(), 0, True
+        self.begin()
         for index, compact in enumerate(islice(self.loader, max_batches)):
             if interrupted():
-                complete = False
-                break
-            real = int(compact.weights.sum())
-            totals = self.score(compact, show=index == 0) if real else {}
-            skipped += compact.skipped + real - int(totals.get("loss", (0, 0))[1])
-            tally.add(totals)
-        shares = self._ranks.collect((tally.totals, skipped, complete))
+                return self.finish(is_complete=False)
+            self.add(compact, index)
+        return self.finish(is_complete=True)
+
+    def begin(self) -> None:
+        self._tally, self._skipped = Tally(), 0
+
+    def add(self, compact: CompactBatch, index: int) -> None:
+        real = int(compact.weights.sum())
+        totals = self.score(compact, show=index == 0) if real else {}
+        self._skipped += compact.skipped + real - int(totals.get("loss", (0, 0))[1])
+        self._tally.add(totals)
+
+    def finish(self, *, is_complete: bool) -> dict[str, float] | None:
+        shares = self._ranks.collect((self._tally.totals, self._skipped, is_complete))
         if not all(complete for _, _, complete in shares):
             return None
         pooled = Tally()
@@ -78,10 +93,12 @@ class Validator:
         return {f"val/{name}": value for name, value in (pooled.means() | counts).items()}
 
     def score(self, compact: CompactBatch, *, show: bool) -> Totals:
-        """A batch that fails, for lack of memory above all, is reported and left out."""
+        """A batch that does not fit in memory is reported and left out."""
         try:
             return self._score(compact, show)
         except (RuntimeError, MemoryError, InputError) as error:
+            if not (isinstance(error, InputError) or is_out_of_memory(error)):
+                raise
             cause = str(error).partition("\n")[0] or type(error).__name__
             log.warning("Validation leaves out %s: %s", ", ".join(compact.names), cause)
             return {}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from openfold.config import Settings
 from openfold.errors import InputError
+from openfold.settings.baseline import PRESET_VALUES
 from openfold.weights import deepmind, zero
 from openfold.weights.architecture import POINTWISE_HEADS, STRUCTURE_LAYERS
 from openfold.weights.names import StateDict, without_prefix
@@ -29,11 +30,12 @@ _PICKLED_HINTS = (
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """`stored_config` is in our own files only; `hints` are single settings from others'."""
+    """`stored_config` and `preset_values` are in our own files only; `hints` are from others'."""
 
     tensors: StateDict
     stored_config: dict[str, Any] | None = None
     hints: Settings = dataclasses.field(default_factory=dict)
+    preset_values: Settings | None = None  # see `settings.baseline`
 
 
 def _check_version(version: object, path: Path) -> None:
@@ -56,7 +58,8 @@ def _read_safetensors(path: Path) -> Contents:
     if "openfold_format" not in metadata:
         return Contents(tensors)
     _check_version(metadata["openfold_format"], path)
-    return Contents(tensors, json.loads(metadata["config"]))
+    preset_values = json.loads(metadata.get(PRESET_VALUES, "null"))
+    return Contents(tensors, json.loads(metadata["config"]), preset_values=preset_values)
 
 
 def _read_deepmind(path: Path) -> Contents:
@@ -80,7 +83,7 @@ def _read_torch(path: Path, trust_pickle: bool, ema: bool) -> Contents:
     # The average may leave frozen parameters out.
     tensors = _tensors(trained) | averaged
     if is_ours:
-        return Contents(tensors, checkpoint["config"])
+        return Contents(tensors, checkpoint["config"], preset_values=checkpoint.get(PRESET_VALUES))
     arguments = checkpoint.get("hyper_parameters")
     config = arguments.get("config") if isinstance(arguments, dict) else None
     hints = {key: pickled_setting(config, key) for key in _PICKLED_HINTS}

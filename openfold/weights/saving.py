@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import safetensors.torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from openfold.errors import InputError
 from openfold.files import PathLike, atomic_write
+from openfold.settings.baseline import PRESET_VALUES, preset_values_to_store
 from openfold.settings.storage import config_to_dict
 from openfold.weights.architecture import POINTWISE_HEADS, architecture_of, infer_config
 from openfold.weights.containers import FORMAT_VERSION
@@ -24,19 +25,22 @@ from openfold.weights.names import StateDict
 logger = logging.getLogger(__name__)
 
 
-def _write_safetensors(state: StateDict, config: ConfigDict, stream: IO[bytes]) -> None:
+def _write_safetensors(
+    state: StateDict, config: ConfigDict, stream: IO[bytes], baseline: Mapping[str, Any] | None
+) -> None:
     metadata = {
         "openfold_format": str(FORMAT_VERSION),
         "config": json.dumps(config_to_dict(config)),
+        PRESET_VALUES: json.dumps(preset_values_to_store(config, baseline)),
     }
     stream.write(safetensors.torch.save(state, metadata))
 
 
-def _write_pt(state: StateDict, config: ConfigDict, stream: IO[bytes]) -> None:
+def _write_pt(state: StateDict, config: ConfigDict, stream: IO[bytes], _: object) -> None:
     torch.save(state, stream)
 
 
-def _write_npz(state: StateDict, config: ConfigDict, stream: IO[bytes]) -> None:
+def _write_npz(state: StateDict, config: ConfigDict, stream: IO[bytes], _: object) -> None:
     np.savez(stream, allow_pickle=False, **to_deepmind(state, config[POINTWISE_HEADS]))
 
 
@@ -62,8 +66,16 @@ def _warn_of_lost_settings(state: StateDict, config: ConfigDict, path: Path) -> 
         logger.warning("%s cannot store settings; load it with %s", path, " ".join(lost))
 
 
-def save_weights(state_dict: Mapping[str, Tensor], config: ConfigDict, path: PathLike) -> None:
-    """Write fp32 weights, LoRA merged, in the layout that the name's ending asks for."""
+def save_weights(
+    state_dict: Mapping[str, Tensor],
+    config: ConfigDict,
+    path: PathLike,
+    baseline: Mapping[str, Any] | None = None,
+) -> None:
+    """Write fp32 weights, LoRA merged, in the layout that the name's ending asks for.
+
+    `baseline` is the preset as it was when the run began; by default, as it is now.
+    """
     path = Path(path)
     check_suffix(path)
     state = {
@@ -72,6 +84,6 @@ def save_weights(state_dict: Mapping[str, Tensor], config: ConfigDict, path: Pat
     }
     writer = _WRITERS[path.suffix.lower()]
     with atomic_write(path, "wb") as stream:
-        writer(state, config, stream)
+        writer(state, config, stream, baseline)
     if writer is not _write_safetensors:
         _warn_of_lost_settings(state, config, path)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from openfold.cli import check_data
-from openfold.cli.data_options import sources_from
+from openfold.cli.data import check_data
+from openfold.cli.flags.data import sources_from
 from openfold.cli.main import run_command
 from openfold.errors import InputError
 from tests.data.sample_files import (

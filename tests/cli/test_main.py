@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from openfold.cli.flags.common import byte_size
 from openfold.cli.main import COMMANDS, main
-from openfold.cli.options import byte_size
 from tests.support import REPOSITORY
 
 HEAVY = ["pytorch_lightning", "deepspeed", "openmm", "matplotlib", "triton"]
@@ -28,7 +28,8 @@ def test_help_lists_every_command_and_loads_nothing_heavy(capsys):
         "for name in COMMANDS:\n"
         "    with contextlib.suppress(SystemExit): main([name, '--help'])"
     )
-    assert {f"openfold.cli.{name.replace('-', '_')}" for name in COMMANDS} <= loaded
+    commands = {name.rpartition(".")[2] for name in loaded if name.startswith("openfold.cli.")}
+    assert {name.replace("-", "_") for name in COMMANDS} <= commands
     assert not loaded & {"torch", "scipy", *HEAVY}
 
 

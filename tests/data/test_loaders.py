@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -146,7 +148,7 @@ def test_weights_follow_length_and_cluster_size(monkeypatch, cache_dir, multimer
 
 
 def test_a_bad_chain_is_replaced_counted_and_logged_once(chains, caplog):
-    break_chains(chains, {"2gtl_A": InputError("a.cif: cut short"), "2hhb_B": KeyError("odd")})
+    break_chains(chains, {"2gtl_A": InputError("a.cif: cut short"), "2hhb_B": InputError("odd")})
     loader = train_loader(chains, None, loader_config(batch_size=4), seed=0)
     with caplog.at_level(logging.WARNING):
         batches = list(islice(loader, 5))
@@ -155,8 +157,21 @@ def test_a_bad_chain_is_replaced_counted_and_logged_once(chains, caplog):
     assert sum(batch.skipped for batch in batches) > 2
     assert sorted(caplog.messages) == [
         "Skipping 2gtl_A: a.cif: cut short",
-        "Skipping 2hhb_B: KeyError: 'odd'",
+        "Skipping 2hhb_B: odd",
     ]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize(
+    "loader", [partial(train_loader, distillation=None, seed=0), validation_loader]
+)
+def test_a_bug_is_not_taken_for_a_bad_chain(chains, loader, num_workers):
+    break_chains(chains, {"2hhb_B": KeyError("odd")})
+    batches = loader(chains, config=loader_config(batch_size=4, num_workers=num_workers))
+    with pytest.raises(KeyError, match="odd") as raised:
+        list(islice(batches, 5))
+    assert "the features of 2hhb_B" in "".join(traceback.format_exception(raised.value))
+    batches.close()
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])

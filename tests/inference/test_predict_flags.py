@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from openfold.cli import predict, predict_setup
+from openfold.cli import predict_setup
+from openfold.cli.models import predict
 from openfold.errors import InputError
 from tests.inference.predicting import write_weights
 
@@ -135,7 +136,7 @@ def test_each_weights_flag_takes_a_list_of_any_layout(flag, job_from):
 
 
 def test_without_weights_the_presets_download_is_used(job_from, folder, monkeypatch):
-    monkeypatch.setattr(predict_setup, "PARAMS_DIR", folder)
+    monkeypatch.setattr("openfold.inference.plan.PARAMS_DIR", folder)
     assert job_from("").predictors[0].path == folder / "params_model_1.npz"
     with pytest.raises(InputError, match=r"pass --weights.*params_model_2\.npz"):
         job_from("--config_preset model_2")

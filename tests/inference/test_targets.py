@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
+from openfold.data.targets import chain_ids, read_targets, safe_name
 from openfold.errors import InputError
-from openfold.inference.targets import chain_ids, read_targets, safe_name
 
 
 def targets_of(tmp_path, text, complexes):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from openfold.utils.tensor_utils import tensor_tree_map
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
@@ -8,7 +9,6 @@ from openfold.features import pad_and_stack
 from openfold.losses import tiles
 from openfold.losses.total import AlphaFoldLoss
 from openfold.metrics.summary import structure_metrics
-from openfold.utils.tensor_utils import tensor_tree_map
 from tests.losses import cases
 from tests.losses.watch import Watch, saved_bytes
 

@@ -2,6 +2,7 @@ import re
 
 import pytest
 import torch
+from openfold.ops.checkpointing import checkpointed_blocks
 
 from openfold.config import model_config
 from openfold.errors import InputError
@@ -9,7 +10,6 @@ from openfold.memory import plan
 from openfold.memory.budget import fit_inference, fit_training, training_shape
 from openfold.memory.capacity import device_budget, host_memory
 from openfold.memory.plan import Planner
-from openfold.ops.checkpointing import checkpointed_blocks
 from tests.memory.networks import bare_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)  # a plan does not touch the device

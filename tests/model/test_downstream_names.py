@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from openfold.utils.rigid_utils import Rigid
 
 from openfold.model.embedders import ExtraMSAEmbedder, InputEmbedder, RecyclingEmbedder
 from openfold.model.evoformer import EvoformerStack, ExtraMSAStack
@@ -17,7 +18,6 @@ from openfold.model.triangular_multiplicative_update import (
     TriangleMultiplicationIncoming,
     TriangleMultiplicationOutgoing,
 )
-from openfold.utils.rigid_utils import Rigid
 from tests.support import micro_config, randomize_
 
 

@@ -19,7 +19,7 @@ from openfold.model.triangular_multiplicative_update import (
 from openfold.ops.policy import ExecutionPolicy, set_policy
 from tests.support import randomize_
 
-BACKENDS = pytest.mark.parametrize("backend", ["reference", "portable"])
+BACKENDS = pytest.mark.parametrize("backend", ["reference", "portable", "as written"])
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +27,17 @@ def _seed():
     torch.manual_seed(0)
 
 
+def use(layer, backend):
+    """As written, the layer calls the portable ops, since a hook turns its fusion off."""
+    set_policy(layer, ExecutionPolicy(backend="portable" if backend == "as written" else backend))
+    for part in layer.modules() if backend == "as written" else ():
+        part.register_forward_pre_hook(lambda *_: None)
+
+
 def assert_fp16_follows_fp32(layer, backend, x, *rest, tolerance=0.02):
     set_policy(layer, ExecutionPolicy(backend="reference"))
     expected = layer(x.half().float(), *rest)
-    set_policy(layer, ExecutionPolicy(backend=backend))
+    use(layer, backend)
     x = x.half().requires_grad_()
     with torch.autocast("cpu", torch.float16):
         out = layer(x, *rest)
@@ -54,7 +61,7 @@ def test_outer_product_mean_of_5120_rows(backend):
 def test_outer_product_mean_leaves_padded_pairs_alone(backend):
     """There AlphaFold divides the bias by 0.001, which 48 blocks add up past fp16's range."""
     layer, mask = randomize_(OuterProductMean(8, 4, 2)), torch.tensor([[1.0, 1, 0]])
-    set_policy(layer, ExecutionPolicy(backend=backend))
+    use(layer, backend)
     update = layer(torch.randn(1, 1, 3, 8), mask[:, None], mask[:, None] * mask[..., None])
     assert update[0, :2, :2].all() and not update[0, 2].any() and not update[0, :, 2].any()
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from openfold import config as config_file
-from openfold.cli.options import add_config_arguments, config_from
+from openfold.cli.flags.common import add_config_arguments, config_from
 from openfold.config import PRESETS, assign, default_config, model_config
 from openfold.errors import InputError
 from openfold.settings.checks import check_config
@@ -183,8 +183,8 @@ def test_keys_set_as_attributes_are_checked_when_the_model_is_built(caplog):
 @pytest.mark.parametrize(
     ("right", "wrong", "hint"),
     [
-        ('"batch_size": 1', '"batchsize": 2', "data.data_module.data_loaders.batch_size"),
-        ('"batch_size": 1', '"batch_size": 0', "1 or more"),
+        ('"batch_size": count(1)', '"batchsize": 2', "data.data_module.data_loaders.batch_size"),
+        ('"batch_size": count(1)', '"batch_size": count(0)', "1 or more"),
         ('"data_loaders"', '"data_loader"', "data.data_module.data_loaders"),
         ('"data.train.crop_size": 64', '"data.train.cropsize": 64', "data.train.crop_size"),
     ],
@@ -195,6 +195,6 @@ def test_slips_in_config_py_itself(monkeypatch, right, wrong, hint):
     assert right in source
     edited = {"__file__": config_file.__file__}
     exec(source.replace(right, wrong), edited)
-    monkeypatch.setattr(config_file, "default_config", edited["default_config"])
+    monkeypatch.setattr(config_file, "declarations", edited["declarations"])
     with pytest.raises(InputError, match=re.escape(hint)):
         check_config(edited["model_config"]("tiny"))

@@ -14,13 +14,13 @@ import torch
 
 from openfold.cli.main import run_command
 from openfold.resources import EXAMPLE_DIR, EXAMPLE_MAX_TEMPLATE_DATE
-from openfold.training.cluster import free_port
-from openfold.training.run_folder import read_rows
+from openfold.training.ranks.cluster import free_port
+from openfold.training.storage.run_folder import read_rows
 from tests.support import MICRO_OVERRIDES
 
 TIMEOUT = 300
 # DeepSpeed imports Muon, and with it torch's compiler, when it checks an optimizer.
-_PRELOADED = ["openfold.cli.train_rank", "deepspeed.runtime.zero.muon.muon_optimizer", __name__]
+_PRELOADED = ["openfold.training.trainer", "deepspeed.runtime.zero.muon.muon_optimizer", __name__]
 SETTINGS = MICRO_OVERRIDES | {
     "data.train.crop_size": 16,
     "data.data_module.data_loaders.num_workers": 0,

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from openfold.errors import InputError
-from openfold.training.cluster import Placement, find_placement, first_host, free_port
-from openfold.training.ranks import joined
-from openfold.training.signals import requeue_under_slurm
+from openfold.training.ranks.cluster import Placement, find_placement, first_host, free_port
+from openfold.training.ranks.group import joined
+from openfold.training.ranks.signals import requeue_under_slurm
 from tests.support import REPOSITORY
 from tests.training import faults
 from tests.training.jobs import TIMEOUT, Job, Run, command, train_with, wait_until

@@ -8,16 +8,17 @@ import shutil
 import subprocess
 import sys
 from contextlib import redirect_stderr
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from openfold import config as config_file
-from openfold.cli import train_rank
+from openfold.cli.flags.legacy import NEEDLESS, REPLACED
 from openfold.cli.main import run_command
-from openfold.cli.train_legacy import NEEDLESS, REPLACED
 from openfold.resources import EXAMPLE_DIR
-from openfold.training.cluster import Placement
+from openfold.settings.keys import flatten
+from openfold.training.ranks.cluster import Placement
 from tests.support import REPOSITORY
 from tests.training.jobs import (
     SETTINGS,
@@ -112,13 +113,14 @@ def request_of(tmp_path, start_weights, monkeypatch, capsys):
         paths[name] = str(tmp_path / name)
     requests = []
 
-    def record(setup, options, sources, start, placement):
-        resolved = vars(setup) | {"config": setup.config.to_dict()}
-        requests.append((resolved, options, sources, start.weights is None, placement))
-        return 0
+    def record(plan):
+        resolved = vars(plan.setup) | {"config": flatten(plan.config)}
+        requests.append(
+            (resolved, plan.options, plan.data, plan.start.weights is None, plan.placement)
+        )
+        return SimpleNamespace(status=0)
 
-    monkeypatch.setattr(train_rank, "train", record)
-    monkeypatch.setattr("openfold.cli.train.launch_ranks", lambda rank, placement: rank(placement))
+    monkeypatch.setattr("openfold.training.trainer.train", record)
 
     def run(flags):
         words = [
@@ -148,7 +150,7 @@ def test_gpus_is_the_number_of_ranks(request_of):
 
 
 def test_help_loads_no_torch():
-    check = "import sys, openfold.cli.train, openfold.cli.replay; sys.exit('torch' in sys.modules)"
+    check = "import sys, openfold.cli.models.train, openfold.cli.checks.replay; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=REPOSITORY, timeout=60).returncode == 0
 
 

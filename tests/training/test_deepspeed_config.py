@@ -6,10 +6,10 @@ import logging
 
 import pytest
 
-from openfold.cli import train
-from openfold.cli.train_setup import setup_from
+from openfold.cli.flags.step import setup_from
+from openfold.cli.models import train
 from openfold.errors import InputError
-from openfold.training.hardware import best_precision
+from openfold.training.ranks.hardware import best_precision
 from tests.support import REPOSITORY, shared_path
 
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True}}

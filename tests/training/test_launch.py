@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from openfold.errors import InputError
-from openfold.training import launch
-from openfold.training.cluster import Placement
+from openfold.training.ranks import launch
+from openfold.training.ranks.cluster import Placement
 
 
 def fail_while_the_other_hangs(failure, placement):

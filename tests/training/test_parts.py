@@ -2,16 +2,16 @@
 
 import pytest
 import torch
+from openfold.utils.exponential_moving_average import ExponentialMovingAverage
+from openfold.utils.lr_schedulers import AlphaFoldLRScheduler
 from torch import nn
 
 from openfold.config import model_config
-from openfold.training.ema import WeightAverage
-from openfold.training.loss_scale import LossScaler
-from openfold.training.optimizer import squared_norm
-from openfold.training.schedule import Schedule
+from openfold.training.optimizers.adam import squared_norm
+from openfold.training.optimizers.ema import WeightAverage
+from openfold.training.optimizers.loss_scale import LossScaler
+from openfold.training.optimizers.schedule import Schedule
 from openfold.training.tally import Tally, as_totals, sum_samples
-from openfold.utils.exponential_moving_average import ExponentialMovingAverage
-from openfold.utils.lr_schedulers import AlphaFoldLRScheduler
 
 
 def test_alphafolds_schedule():

@@ -1,6 +1,8 @@
 """Training gives the numbers that release 73d4514 gave, with dropout on.
 
 The figures are this project's own, so they show that nothing has drifted, not that it is right.
+For the multimer they were taken with one fault of that release mended: six template biases shared
+a gradient buffer, and so were clipped six times.
 """
 
 import json

@@ -11,7 +11,7 @@ from openfold.cli.main import run_command
 from openfold.model.model import AlphaFold
 from openfold.training.module import AlphaFoldModule
 from openfold.training.objective import Objective
-from openfold.training.replay import find_first_nonfinite
+from openfold.training.storage.replay import find_first_nonfinite
 from tests.support import REPOSITORY, micro_config, randomize_
 from tests.training.jobs import SETTINGS, TIMEOUT, Run, command, learned_state
 from tests.training.plain_loop import global_batches

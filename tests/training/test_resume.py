@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from openfold.cli.main import run_command
-from openfold.training.checkpoints import read_checkpoint
+from openfold.training.storage.checkpoints import read_checkpoint
 from tests.training import faults
 from tests.training.jobs import (
     VALIDATION,

@@ -15,8 +15,8 @@ from openfold.memory.meters import allocator_peak
 from openfold.model.model import AlphaFold
 from openfold.resources import EXAMPLE_DIR
 from openfold.training.module import AlphaFoldModule
-from openfold.training.options import Setup
-from openfold.training.ranks import Ranks
+from openfold.training.planning.options import Setup
+from openfold.training.ranks.group import Ranks
 from openfold.training.validation import Validator
 from tests.support import micro_config
 from tests.training import faults

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from openfold.utils.import_weights import import_jax_weights_, import_openfold_weights_
 
 from openfold.cli.main import run_command
 from openfold.config import model_config
 from openfold.errors import InputError
 from openfold.model.model import AlphaFold
 from openfold.settings.storage import config_differences, config_to_dict
-from openfold.utils.import_weights import import_jax_weights_, import_openfold_weights_
 from openfold.weights import names
 from openfold.weights.architecture import (
     FUSED,

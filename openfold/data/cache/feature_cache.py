@@ -13,14 +13,19 @@ from typing import Any
 
 import numpy as np
 
+from openfold.data.cache.fillers import code_digest
 from openfold.data.cache.packs import KEY_BYTES, DiskPacks, MemoryPacks
 from openfold.data.sources import default_cache_dir
+from openfold.settings.legacy import say_once
 
-# Raise this whenever a reader's result or an entry's layout changes. Each version has its own
-# folder, so that releases can share a cache directory without reading each other's entries.
+# Raise this whenever an entry's layout changes. Each version, and each state of the readers, has
+# its own folder, so that checkouts can share a directory without reading each other's entries.
 FORMAT_VERSION = 1
+# Readers with this digest give the entries of release 73d4514, whose folder has no suffix.
+RELEASED_READERS = "312925eba2c2bc1f"
 # The default folder is in the user's home, whose quota a full training set would exhaust.
 DEFAULT_FOLDER_MAX_BYTES = 10 << 30
+_LEAST_BYTES = 1 << 10
 _MEMORY_BYTES = 32 << 20
 _ALIGNMENT = 8
 
@@ -35,6 +40,17 @@ def cache_key(*parts: object) -> bytes:
     return _digest(json.dumps(parts, default=str).encode())
 
 
+def folder_name() -> str:
+    suffix = "" if code_digest() == RELEASED_READERS else f"-{code_digest()}"
+    return f"v{FORMAT_VERSION}{suffix}"
+
+
+def _room_beside(others: list[Path]) -> int:
+    """Two full folders may share the default place, and no more."""
+    used = sum(pack.stat().st_size for folder in others for pack in folder.glob("*.pack"))
+    return max(_LEAST_BYTES, min(DEFAULT_FOLDER_MAX_BYTES, 2 * DEFAULT_FOLDER_MAX_BYTES - used))
+
+
 class FeatureCache:
     """Without a folder it holds only the last few entries, in memory.
 
@@ -45,8 +61,14 @@ class FeatureCache:
         self.packs: DiskPacks | MemoryPacks = MemoryPacks(_MEMORY_BYTES)
         if folder is not None:
             in_home = folder == default_cache_dir() and not os.environ.get("OPENFOLD_CACHE_DIR")
-            limit = DEFAULT_FOLDER_MAX_BYTES if in_home else None
-            self.packs = DiskPacks(folder / f"v{FORMAT_VERSION}", limit, warns)
+            own = folder / folder_name()
+            others = [path for path in folder.glob(f"v{FORMAT_VERSION}*") if path != own]
+            if others and warns and not own.exists():
+                say_once(
+                    f"The feature cache in {folder} was filled by other readers than this "
+                    f"checkout's. It is left as it is, and {own.name} is filled beside it."
+                )
+            self.packs = DiskPacks(own, _room_beside(others) if in_home else None, warns)
 
     def get(self, key: bytes) -> Entry | None:
         value = self.packs.get(key)

@@ -14,6 +14,7 @@ from openfold.data.loading.chain_set import ChainSet
 from openfold.data.loading.schedule import Draw, Pool, Schedule
 from openfold.data.records import ATOMS_PER_RESIDUE, ChainData, ChainStructure, Msa, Templates
 from openfold.errors import InputError
+from openfold.settings.crop import crop_in_effect
 
 Failures = list[tuple[str, str]]
 
@@ -34,7 +35,9 @@ class TrainBatches:
         self.rank, self.world_size, self.accumulation = rank, world_size, accumulation
         loading, train = config.data.data_module.data_loaders, config.data.train
         self.batch_size = loading.batch_size
-        crop = train.crop_size if train.crop else None
+        # Compiled blocks serve one shape, so then every batch has the largest.
+        self._sizes = largest_sizes(config, "train") if config.globals.compile else None
+        crop = crop_in_effect(config, "train")
         self.schedule = Schedule(
             [Pool(s.weights, np.clip(s.lengths, 0, crop)) for s in sets],
             seed,
@@ -55,9 +58,7 @@ class TrainBatches:
             self._fill_slot(step, slot, draws[slot], recycles + 1, failures)
             for slot in range(first, first + self.batch_size)
         ]
-        # Compiled blocks serve one shape, so then every batch has the largest.
-        sizes = largest_sizes(self.config, "train") if self.config.globals.compile else None
-        return replace(collate(samples, sizes), failures=tuple(failures), step=step)
+        return replace(collate(samples, self._sizes), failures=tuple(failures), step=step)
 
     def _fill_slot(
         self, step: int, slot: int, drawn: Draw, passes: int, failures: Failures
@@ -80,6 +81,8 @@ class ValidationBatches:
     def __init__(self, chains: ChainSet, config: ConfigDict, rank: int, world_size: int):
         self.chains, self.config = chains, config
         self.batch_size = config.data.data_module.data_loaders.batch_size
+        if config.data.eval.uniform_recycling:  # the samples of a batch share its passes
+            self.batch_size = 1
         self._count = -(-len(chains) // (world_size * self.batch_size))
         # Dealing by length keeps the padding small and the ranks equally busy.
         self._items = np.argsort(chains.lengths, kind="stable")[rank::world_size]
@@ -113,19 +116,24 @@ def _attempt(
         return featurize(chains.load(item), config, mode, seed, passes, name=name)
     except InputError as error:
         failures.append((name, str(error)))
-    except Exception as error:  # whatever one odd file sets off, it must not end a long run
-        failures.append((name, f"{type(error).__name__}: {error}"))
+    except Exception as error:  # a fault of the code, which skipping the chain would hide
+        error.add_note(f"It was raised while the features of {name} were made.")
+        raise
     return None
 
 
-def _filler(config: ConfigDict) -> CompactBatch:
-    """A short chain with nothing resolved and weight 0, for a rank that has nothing to score."""
+def blank_chain() -> ChainData:
+    """A short chain with nothing resolved."""
     sequence = "A" * 8
     mask = np.zeros((len(sequence), ATOMS_PER_RESIDUE), dtype=bool)
     positions = np.zeros((*mask.shape, 3), dtype=np.float32)
     structure = ChainStructure("A", sequence, positions, mask, np.zeros(len(sequence), np.float32))
     msa, templates = Msa.of_query(sequence), Templates.empty(len(sequence))
-    blank = ChainData("filler", "A", sequence, msa, None, templates, structure)
-    batch = collate([featurize([blank], config, "eval", seed=0)])
+    return ChainData("filler", "A", sequence, msa, None, templates, structure)
+
+
+def _filler(config: ConfigDict) -> CompactBatch:
+    """A batch of weight 0, for a rank that has nothing to score."""
+    batch = collate([featurize([blank_chain()], config, "eval", seed=0)])
     batch.weights.zero_()
     return batch

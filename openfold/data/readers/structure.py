@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -55,16 +57,24 @@ def read_structure(file: PathLike | Blob) -> Structure:
     """
     blob = Blob.of(file)
     content = blob.read(MAX_STRUCTURE_BYTES)
-    try:
+    # gemmi refuses a file with these. Our own code after it is not covered, so its bugs show.
+    with _blaming(blob, ValueError, RuntimeError, IndexError):
         structure, header = _parse(blob, content)
+    with _blaming(blob, UnicodeError, RuntimeError):
         chains = _protein_chains(structure, header)
+    return Structure(chains, header.resolution, header.release_date, header.methods)
+
+
+@contextmanager
+def _blaming(blob: Blob, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
-    except (ValueError, RuntimeError, IndexError) as error:
+    except kinds as error:
         located = re.match(r"(?:data|string):(\d+)\S*(?: in \S+)? *(.*)", str(error))
         line, cause = (int(located[1]), located[2]) if located else (None, str(error))
         raise blob.error(f"not a valid structure file ({cause.strip()[:200]})", line) from error
-    return Structure(chains, header.resolution, header.release_date, header.methods)
 
 
 def _parse(blob: Blob, content: bytes) -> tuple[gemmi.Structure, Header]:

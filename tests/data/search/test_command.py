@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from openfold.cli.align import choose_shard
-from openfold.cli.align_inputs import read_chains
+from openfold.cli.data.align import choose_shard
 from openfold.cli.main import main
 from openfold.data.search import hmmer
+from openfold.data.search.inputs import read_chains
 from openfold.data.search.pipeline import SearchOptions, align_chains
 from openfold.data.store import load_target
 from openfold.errors import InputError

@@ -3,8 +3,8 @@ import re
 
 import pyhmmer
 import pytest
-
 from openfold.data.parsers import parse_stockholm
+
 from openfold.data.readers.hits import read_hmmsearch
 from openfold.data.search import database as blocks
 from openfold.data.search import hmmer
@@ -97,7 +97,7 @@ def test_a_database_may_be_gzipped_with_windows_line_ends(database, haemoglobin,
     [
         (b"", "not a FASTA database"),
         (b">1bna_A mol:na length:2\nAC\n", "no protein sequences"),
-        (gzip.compress(b">a\nMKV\n")[:-6], "cut short"),
+        (gzip.compress(b">a\nMKV\n", mtime=0)[:-6], "cut short"),
     ],
 )
 def test_a_bad_database_is_explained(tmp_path, content, cause):

@@ -1,0 +1,64 @@
+"""`openfold benchmark`: speed and memory, beside the Evoformer of openfold3 if it is installed."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+
+from openfold.benchmarks.case import BENCHMARKS, PEER_CHUNK_SIZES, PEER_INSTALL, Options
+from openfold.cli.flags.common import byte_size, positive_int, precision_name
+from openfold.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    lines = [f"  {name:<11}{benchmark.summary}" for name, benchmark in BENCHMARKS.items()]
+    parser.epilog = "\n".join(
+        ["benchmarks:", *lines, "", "To install the peer:", f"  {PEER_INSTALL}"]
+    )
+    parser.add_argument(
+        "benchmarks", nargs="*", metavar="NAME", help="default: block stack step inference"
+    )
+    add = parser.add_argument_group("sizes (each benchmark has its own defaults)").add_argument
+    add("--residues", type=positive_int, nargs="+", metavar="N")
+    add("--rows", type=positive_int, metavar="N", help="MSA rows")
+    add("--blocks", type=positive_int, metavar="N", help="Evoformer blocks")
+    add("--data_scale", type=float, default=1.0, metavar="X", help="below 1, shrinks 'data'")
+    add = parser.add_argument_group("for both implementations").add_argument
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    add("--precision", type=precision_name, default="32", metavar="{32,bf16,16}")
+    add("--threads", type=positive_int, metavar="N", help="default: torch's")
+    add("--no_dropout", action="store_true")
+    add("--repeats", type=positive_int, default=3, metavar="N", help="timed runs (default: 3)")
+    add("--no_calls", action="store_true", help="save the run that counts aten calls")
+    add = parser.add_argument_group("for ours").add_argument
+    add("--backend", choices=("auto", "portable", "triton"), default="auto")
+    add("--compile", action="store_true")
+    add("--edited", action="store_true", help="edit every layer, so that none is fused")
+    add("--tile_bytes", type=byte_size, metavar="SIZE", help="default: the device's")
+    add = parser.add_argument_group("for the peer").add_argument
+    add("--peer", type=Path, metavar="DIR", help="the folder that openfold3 is installed in")
+    add(
+        "--peer_chunk_sizes",
+        type=positive_int,
+        nargs="+",
+        default=PEER_CHUNK_SIZES,
+        metavar="N",
+        help="to try in inference (default: 4 16 64)",
+    )
+    add = parser.add_argument_group("output").add_argument
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON there, or print it")
+
+
+def run(args: argparse.Namespace) -> int:
+    names = args.benchmarks or ["block", "stack", "step", "inference"]
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        raise InputError(
+            f"No benchmark is called {unknown[0]!r}. Choose from {', '.join(BENCHMARKS)}."
+        )
+    if args.json in BENCHMARKS:
+        raise InputError(f"--json takes a file name. Put {args.json!r} before it.")
+    from openfold.benchmarks.suite import run_benchmarks
+
+    options = Options(**{field.name: getattr(args, field.name, None) for field in fields(Options)})
+    run_benchmarks(names, options, args.json)
+    return 0

@@ -1,0 +1,1 @@
+"""Upstream's interface, and our own names that have moved or retired. See `moved.py`."""

@@ -1,0 +1,1 @@
+"""Adapters that give our code upstream OpenFold's names and arguments."""

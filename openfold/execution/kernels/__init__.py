@@ -1,0 +1,1 @@
+"""Whole sublayers in tiles, with a hand-written backward that keeps only their input."""

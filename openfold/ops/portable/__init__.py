@@ -1,0 +1,1 @@
+"""The primitive ops' fast back end for any device, in plain torch."""

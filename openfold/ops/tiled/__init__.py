@@ -1,1 +1,0 @@
-"""The fast back end: whole sublayers in tiles, which keep only their input for backward."""

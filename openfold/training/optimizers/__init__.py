@@ -1,0 +1,1 @@
+"""What turns gradients into weights, on one device, under DDP or under ZeRO."""

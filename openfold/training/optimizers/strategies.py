@@ -1,0 +1,164 @@
+"""How gradients are averaged and where the optimizer's state lives: one device, or DDP."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from openfold.errors import InputError
+from openfold.features import Batch
+from openfold.training.objective import Objective, SampleValues
+from openfold.training.optimizers.adam import MOMENTS, FusedAdam, squared_norm
+from openfold.training.optimizers.schedule import Schedule
+from openfold.training.ranks.group import Ranks
+from openfold.weights.names import summarize
+
+Moments = dict[str, dict[str, Tensor]]  # moment -> parameter name -> whole tensor
+OptimizerState = dict[str, dict[str, Any]]  # parameter name -> what an optimizer keeps for it
+OptimizerFactory = Callable[[nn.Module], torch.optim.Optimizer]
+
+
+class Strategy:
+    """What the training step needs. As it stands, this class trains on one device."""
+
+    description = "one device"
+
+    def __init__(
+        self,
+        objective: Objective,
+        settings: ConfigDict,
+        ranks: Ranks,
+        accumulation: int,
+        factory: OptimizerFactory | None = None,
+    ) -> None:
+        self.ranks = ranks
+        self.accumulation = accumulation
+        self.extra_losses = objective.loss.extra
+        self.parameters = {
+            name: p for name, p in objective.model.named_parameters() if p.requires_grad
+        }
+        self.optimizer: Any = (
+            factory(objective.model) if factory else FusedAdam(self.parameters.values(), settings)
+        )
+        # The name of a user's own optimizer. Its state is stored apart from Adam's moments.
+        self.own_optimizer = type(self.optimizer).__name__ if factory else None
+        self._keep_to_trained_parameters()
+        self._peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.network = self.wrap(objective)
+        if isinstance(self.optimizer, FusedAdam):
+            self.optimizer.reset_state(0)
+
+    def _keep_to_trained_parameters(self) -> None:
+        groups = self.optimizer.param_groups
+        for group in groups:
+            kept = [index for index, p in enumerate(group["params"]) if p.requires_grad]
+            for key in {"params", "param_names"} & group.keys():
+                group[key] = [group[key][index] for index in kept]
+        groups[:] = [group for group in groups if group["params"]]
+        held = {p for group in groups for p in group["params"]}
+        if left_out := [name for name, p in self.parameters.items() if p not in held]:
+            raise InputError(
+                f"The optimizer lacks {summarize(left_out)}. Build it for the network that it is "
+                "given, and freeze what should not be trained (finetune.freeze)."
+            )
+
+    def wrap(self, objective: Objective) -> nn.Module:
+        return objective
+
+    def forward(self, batch: Batch, *, last: bool) -> tuple[Tensor, SampleValues]:
+        """`last` says that this is the step's last micro-batch."""
+        return self.network(batch)
+
+    def backward(self, loss: Tensor, loss_scale: float, *, last: bool) -> None:
+        """Add one micro-batch's share of the step's mean gradient, times `loss_scale`."""
+        (loss * (loss_scale / self.accumulation)).backward()
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of the averaged gradient. `step` uses what is made of it in place."""
+        for parameter in self.parameters.values():
+            if parameter.grad is None:  # no loss reaches it: ZeRO gives zeros, so everyone does
+                parameter.grad = torch.zeros_like(parameter)
+        return [parameter.grad for parameter in self.parameters.values()]  # type: ignore[misc]
+
+    def set_rates(self, schedule: Schedule, updates: int) -> float:
+        """Each group follows the schedule to its own peak. Returns the first group's rate."""
+        peaks = self._peaks if self.own_optimizer else [schedule.peak]
+        for group, peak in zip(self.optimizer.param_groups, peaks, strict=True):
+            group["lr"] = replace(schedule, peak=peak).rate(updates)
+        return self.optimizer.param_groups[0]["lr"]
+
+    def step(self) -> None:
+        """Update the weights and clear the gradients."""
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def skip(self) -> None:
+        """Clear the gradients without an update. Every rank calls this, or every rank `step`."""
+        self.optimizer.zero_grad()
+
+    def share_of_squared_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        """A number whose sum over the ranks is the squared norm of the whole gradient."""
+        return squared_norm(gradients) / self.ranks.world_size
+
+    def moments(self) -> Moments:
+        """Adam's moments by parameter, whatever the number of ranks. Call it on every rank."""
+        state = self.optimizer.state
+        return {
+            key: {name: state[p][key] for name, p in self.parameters.items()} for key in MOMENTS
+        }
+
+    @torch.no_grad()
+    def load_moments(self, moments: Mapping[str, Mapping[str, Tensor]], updates: int) -> None:
+        """Parameters that were frozen when the moments were saved start from zero."""
+        self.optimizer.reset_state(updates)
+        for key, saved in moments.items():
+            for name in self.parameters.keys() & saved.keys():
+                self.load_moment(self.parameters[name], key, saved[name])
+
+    def load_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        self.optimizer.state[parameter][key].copy_(value)
+
+    def optimizer_state(self) -> OptimizerState:
+        """The same for a user's own optimizer, whatever it keeps."""
+        state = self.optimizer.state
+        return {name: dict(state[p]) for name, p in self.parameters.items() if p in state}
+
+    def load_optimizer_state(self, saved: OptimizerState) -> None:
+        self._set_state({p: saved[name] for name, p in self.parameters.items() if name in saved})
+
+    def _set_state(self, by_tensor: Mapping[Any, Mapping[str, Any]]) -> None:
+        """Through torch, which knows what belongs on the device and in which dtype."""
+        tensors = (p for group in self.optimizer.param_groups for p in group["params"])
+        state = {
+            index: {k: v.clone() if isinstance(v, Tensor) else v for k, v in by_tensor[p].items()}
+            for index, p in enumerate(tensors)
+            if p in by_tensor
+        }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+
+class DataParallel(Strategy):
+    """PyTorch's DDP: every rank holds everything."""
+
+    description = "DDP"
+
+    def wrap(self, objective: Objective) -> nn.Module:
+        # Looking for unused parameters allows for heads of weight 0. It also keeps DDP from
+        # rearranging its buckets after the first step, which would change the order of sums
+        # between a resumed run and an unbroken one.
+        return DistributedDataParallel(
+            objective,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+        )
+
+    def forward(self, batch: Batch, *, last: bool) -> tuple[Tensor, SampleValues]:
+        assert isinstance(self.network, DistributedDataParallel)
+        with nullcontext() if last else self.network.no_sync():  # which the backward pass obeys
+            return self.network(batch)

@@ -1,0 +1,96 @@
+"""The process group, and the few collectives that training needs."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from openfold.errors import InputError
+from openfold.training.ranks.cluster import Placement, free_port
+
+T = TypeVar("T")
+# gloo raises plain RuntimeErrors, and those of transfers that share a failed link name no source.
+_LOST_CONTACT = re.compile(r"gloo/|NCCL|pair closure|(closed|reset) by peer|Timed out waiting")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This rank's view of the job. With one rank, every collective is a plain return."""
+
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def collect(self, item: T) -> list[T]:
+        """Every rank's item, on every rank. Not for the path of an ordinary step."""
+        if self.world_size == 1:
+            return [item]
+        items: list[Any] = [None] * self.world_size
+        dist.all_gather_object(items, item)
+        return items
+
+    def any(self, flag: bool) -> bool:
+        if self.world_size == 1:
+            return bool(flag)
+        return bool(self.sum_(torch.tensor(float(flag), device=self.device)).item())
+
+    def copy_from_first_(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.world_size > 1 else ():
+            dist.broadcast(tensor.detach(), 0)
+
+    def wait_for_all(self) -> None:
+        self.sum_(torch.zeros(1, device=self.device)).item()
+
+
+@contextmanager
+def joined(
+    placement: Placement, device: torch.device, timeout_seconds: float, *, even_alone: bool
+) -> Iterator[Ranks]:
+    """Join the job's process group. A rank that dies or stalls becomes an error here."""
+    ranks = Ranks(device, placement.rank, placement.world_size, placement.local_rank)
+    if placement.world_size == 1 and not even_alone:
+        yield ranks
+        return
+    os.environ.update(  # DeepSpeed reads these too, and takes LOCAL_RANK for the GPU's index
+        MASTER_ADDR=placement.address,
+        MASTER_PORT=str(placement.port or free_port()),
+        RANK=str(placement.rank),
+        WORLD_SIZE=str(placement.world_size),
+        LOCAL_RANK=str(device.index if device.type == "cuda" else placement.local_rank),
+    )
+    try:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            timeout=timedelta(seconds=timeout_seconds),
+            device_id=device if device.type == "cuda" else None,
+        )
+        ranks.wait_for_all()
+        yield ranks
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or _LOST_CONTACT.search(str(error))):
+            raise
+        raise InputError(
+            f"Rank {placement.rank} has no contact with the other ranks (they meet at "
+            f"{placement.address}:{os.environ['MASTER_PORT']}): one has died, or did not answer "
+            f"within {timeout_seconds:g} s (--rank_timeout). Continue with --resume_from_ckpt "
+            f"auto. The cause: {str(error).splitlines()[0]}"
+        ) from error
+    # Not after an error: closing a group waits for the very ranks that may be gone.
+    dist.destroy_process_group()

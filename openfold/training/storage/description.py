@@ -1,0 +1,46 @@
+"""What config.json and checkpoints record of a run beside its config, and how two runs differ."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from openfold.data.sources import DataSources
+from openfold.settings.baseline import listed
+from openfold.training.planning.options import RunOptions, Setup
+from openfold.training.storage.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def describe_run(setup: Setup, options: RunOptions, sources: DataSources) -> dict[str, Any]:
+    """As plain values."""
+    described = dataclasses.asdict(options) | {
+        "device_type": setup.device_type,
+        "world_size": setup.world_size,
+        "accumulate_grad_batches": setup.accumulation,
+        "global_batch_size": setup.global_batch_size,
+        "zero_stage": setup.zero_stage,
+        "offload_optimizer": setup.offload_optimizer,
+        "memory_budget": setup.memory_budget,
+    }
+    for source in sources.given():
+        paths = {name: value for name, value in vars(source).items() if name != "kind"}
+        described |= {f"{source.kind}.{name}": value for name, value in paths.items()}
+    return {
+        name: value if isinstance(value, int | float | None) else str(value)
+        for name, value in described.items()
+    }
+
+
+def list_changes(checkpoint: Checkpoint, config: ConfigDict, run: dict[str, Any]) -> None:
+    log.info("Resuming from %s at step %d.", checkpoint.path, checkpoint.step)
+    changes = checkpoint.changes(config, run)
+    if changes:
+        log.warning("These settings differ from the checkpoint's:%s", listed(changes))
+    if "global_batch_size" in changes:
+        log.warning(
+            "With another global batch the run sees other samples than it would have. To keep "
+            "it, change --accumulate_grad_batches or --batch_size along with the ranks."
+        )

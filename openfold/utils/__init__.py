@@ -1,1 +1,0 @@
-"""Upstream OpenFold's import paths. Nothing else in the package imports these."""
