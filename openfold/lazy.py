@@ -11,6 +11,14 @@ def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"openfold.{homes[name]}"), name)
+        return fetch(f"openfold.{homes[name]}", name)
 
     return find
+
+
+def fetch(module: str, name: str) -> Any:
+    """Inside a `__getattr__`, Python would take a fault of the module for a name that is absent."""
+    try:
+        return getattr(importlib.import_module(module), name)
+    except AttributeError as error:
+        raise ImportError(f"{name} cannot be imported from {module}: {error}") from error

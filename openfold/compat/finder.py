@@ -8,14 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from openfold.compat import moved
+from openfold.lazy import fetch
 
 _PARENTS = {name.rpartition(".")[0] for name in moved.MODULES} - {"openfold"}
 _AMENDED = _PARENTS | moved.NAMES.keys() | moved.MEMBERS.keys() | moved.ARGUMENTS.keys()
 
 
 def _fetch(address: str) -> Any:
-    module, _, name = address.partition(":")
-    return getattr(importlib.import_module(module), name)
+    return fetch(*address.split(":"))
 
 
 def _addresses(module: str) -> dict[str, str]:

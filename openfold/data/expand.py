@@ -1,7 +1,7 @@
 """From a compact batch to the model's batch, on the compact batch's device."""
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from ml_collections import ConfigDict
 from torch import Tensor
 
@@ -76,8 +76,8 @@ def _msa_features(tensors: Batch, seq_mask: Float[Tensor, "batch res"]) -> Batch
 
 
 def _rows(
-    table: Int[Tensor, "batch rows res"], rows: Int[Tensor, "*passes batch taken"]
-) -> Int[Tensor, "*passes batch taken res"]:
+    table: Integer[Tensor, "batch rows res"], rows: Integer[Tensor, "*passes batch taken"]
+) -> Integer[Tensor, "*passes batch taken res"]:
     """Each sample's own rows of the table, and zeros for `NO_ROW`."""
     batch, depth, width = table.shape
     flat = rows.clamp(min=0) + depth * torch.arange(batch, device=table.device)[:, None]

@@ -119,14 +119,16 @@ class Facts:
         return next((table[name] for table in tables if name in table), _ABSENT)
 
     def _differences(self) -> Iterator[str | None]:
-        yield fingerprint.first_edit(self.functions[0])
+        """An edit of stock code comes first, since it explains whatever else that code reads."""
+        code = fingerprint.recorded()["code"]
+        own = [self.functions[0], *(f for f in self.functions if name_of(f) in code)]
+        yield from map(fingerprint.first_edit, own)
         stock = fingerprint.recorded()["layers"].get(self.name, {})
         for path, found in self.found.items():
             if path not in stock:
                 yield f"{path} {found}" if found.startswith("has ") else f"{path} is {found}"
             elif found != stock[path]:
                 yield f"{path} is {found}, not {stock[path]}"
-        yield from map(fingerprint.first_edit, self.functions[1:])
 
     def first_difference(self) -> str | None:
         """How this layer differs from the stock one, or None if in no way that a fusion ignores."""

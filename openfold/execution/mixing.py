@@ -23,8 +23,8 @@ _MOST_VERDICTS = 4096
 
 Spec = tuple[tuple[str, Any], ...]  # each argument: (shape, dtype) for a tensor, else (None, it)
 
-# By kind and method: the sizes that were checked, or None once it was found to mix.
-_verdicts: dict[tuple[str, int], dict[str, int] | None] = {}
+# By kind and method: why it cannot run in tiles, if so, and the sizes that were checked.
+_verdicts: dict[tuple[str, int], tuple[str | None, dict[str, int]]] = {}
 
 
 @constant_when_compiled
@@ -36,16 +36,16 @@ def may_tile(kind: str, number: int, spec: Spec, device: torch.device) -> bool:
         for at, axis in declared.axes.get(argument, {}).items():
             if shape is not None and axis in POSITIONS and len(shape) >= -at:
                 sizes[axis] = max(sizes.get(axis, 0), min(shape[at], _LONGEST_CHECKED))
-    checked = _verdicts.get((kind, number), {})
-    if checked is not None and any(size > checked.get(axis, 0) for axis, size in sizes.items()):
+    fault, checked = _verdicts.get((kind, number), (None, {}))
+    if not fault and any(size > checked.get(axis, 0) for axis, size in sizes.items()):
         if len(_verdicts) > _MOST_VERDICTS:
             _verdicts.clear()
         fault = checking.isolated(_find_mixing, layer, declared, spec, sizes, device)
-        if fault:
-            say_once(f"{declared.name} runs whole, not in tiles, and needs more memory: {fault}.")
         largest = {axis: max(size, checked.get(axis, 0)) for axis, size in sizes.items()}
-        checked = _verdicts[kind, number] = None if fault else largest
-    return checked is not None
+        _verdicts[kind, number] = fault, largest
+    if fault:
+        say_once(f"{declared.name} runs whole, not in tiles, and needs more memory: {fault}.")
+    return not fault
 
 
 def _find_mixing(

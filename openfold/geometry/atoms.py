@@ -30,8 +30,8 @@ def atom14_masks(aatype: Int[Tensor, "*batch res"]) -> dict[str, Tensor]:
 
 
 def take_atoms(
-    positions: Float[Tensor, "... res atoms 3"], slots: Int[Tensor, "... res taken"]
-) -> Float[Tensor, "... res taken 3"]:
+    positions: Float[Tensor, "... res atoms channel"], slots: Int[Tensor, "... res taken"]
+) -> Float[Tensor, "... res taken channel"]:
     """The atoms in `slots` of each residue. `positions` may have more leading axes."""
     index = slots.long().unsqueeze(-1).expand(*positions.shape[:-2], -1, positions.shape[-1])
     return positions.gather(-2, index)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -74,7 +74,7 @@ def compute_fape(
     target_positions: Float[Tensor, "... points 3"],
     positions_mask: Float[Tensor, "... points"],
     length_scale: float,
-    pair_mask: Float[Tensor, "... frames points"] | None = None,
+    pair_mask: Shaped[Tensor, "... frames points"] | None = None,
     l1_clamp_distance: float | Tensor | None = None,
     eps: float = 1e-8,
 ) -> Float[Tensor, "*batch"]:

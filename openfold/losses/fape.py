@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from ml_collections import ConfigDict
 from torch import Tensor
 
@@ -22,7 +22,7 @@ def backbone_fape(
     batch: Mapping[str, Tensor],
     config: ConfigDict,
     eps: float,
-    pair_mask: Float[Tensor, "*batch res res"] | None = None,
+    pair_mask: Shaped[Tensor, "*batch res res"] | None = None,
 ) -> Float[Tensor, "layers *batch"]:
     """The error of the Cα atoms in the backbone frames, after each layer."""
     true, mask = Rigid.from_tensor_4x4(batch["backbone_rigid_tensor"]), batch["backbone_rigid_mask"]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -50,7 +50,7 @@ class _Matching:
         self.allowed = self._per_chain(same_entity) > 0
         self.counts = self._per_chain(self.resolved)
 
-    def _per_chain(self, values: Float[Tensor, "copies res"]) -> Float[Tensor, "chains copies"]:
+    def _per_chain(self, values: Shaped[Tensor, "copies res"]) -> Float[Tensor, "chains copies"]:
         return self.members @ values.double().T
 
     def _of_residues(self, values: Tensor, copies: Int[Tensor, "chains"]) -> Tensor:

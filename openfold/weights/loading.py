@@ -149,7 +149,8 @@ def settings_for(
         edits.log(weights.source)
     else:
         config, wanted = preset, edited_architecture(preset, weights.architecture, edits)
-    keep = [k for k, v in wanted.items() if partial or not changes_shapes(weights.config, k, v)]
+    of_network = {key: value for key, value in wanted.items() if not key.startswith("loss.")}
+    keep = [k for k, v in of_network.items() if partial or not changes_shapes(weights.config, k, v)]
     if preset is not None or wanted:
         adopt_architecture(config, weights, keep, train)
     if held := {k: (config[k], v) for k, v in wanted.items() if config[k] != v}:

@@ -32,8 +32,8 @@ def test_the_stock_layers_still_have_their_fusions():
     now, then = current_record()["code"], fingerprint.recorded()["code"]
     changed = sorted(name for name in now if now[name] != then.get(name))
     assert current_record() == fingerprint.recorded(), (
-        f"These stock layers or ops are edited: {changed or 'their parts or options'}. They now run "
-        "as written, which is right, but slower than their fusions. If you have made the same "
+        f"These stock layers or ops are edited: {changed or 'their parts or options'}. They now "
+        "run as written, which is right, but slower than their fusions. If you have made the same "
         "edit in openfold/execution/, run scripts/record_fingerprints.py."
     )
 

@@ -64,6 +64,29 @@ def test_every_parameter_has_a_gradient_after_recycling(templates, precision):
     assert all(g.isfinite().all() and g.dtype == torch.float32 for g in found.values())
 
 
+@pytest.mark.parametrize("multimer", [False, True])
+def test_no_two_gradients_share_memory(multimer):
+    """Clipping and accumulation work in place, and would act on such a pair twice."""
+    found = gradients(*build(multimer))
+    assert len({gradient.data_ptr() for gradient in found.values()}) == len(found)
+
+
+@pytest.mark.parametrize("multimer", [False, True])
+def test_every_module_is_called_and_its_output_left_alone(multimer):
+    def keep(module, _, out):
+        outputs.setdefault(module, (out, out.clone()))
+
+    (model, batch), outputs = build(multimer), {}
+    leaves = [x for x in model.modules() if isinstance(x, torch.nn.Linear | torch.nn.LayerNorm)]
+    for module in leaves:
+        module.register_forward_hook(keep)
+    with torch.no_grad():
+        model(batch)
+    unread = model.extra_msa_stack.blocks[-1].named_modules() if multimer else ()
+    assert outputs.keys() == set(leaves) - {x for name, x in unread if name.startswith("msa_")}
+    assert all(torch.equal(*pair) for pair in outputs.values())
+
+
 def test_checkpointing_recomputes_the_blocks_it_is_asked_to():
     model, batch = build(passes=1)
     calls = []

@@ -150,7 +150,8 @@ def test_gpus_is_the_number_of_ranks(request_of):
 
 
 def test_help_loads_no_torch():
-    check = "import sys, openfold.cli.models.train, openfold.cli.checks.replay; sys.exit('torch' in sys.modules)"
+    commands = "openfold.cli.models.train, openfold.cli.checks.replay"
+    check = f"import sys, {commands}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=REPOSITORY, timeout=60).returncode == 0
 
 

@@ -1,5 +1,9 @@
 """The schedule, the average, the loss scaler and the tallies, each on its own."""
 
+import gc
+import os
+import weakref
+
 import pytest
 import torch
 from openfold.utils.exponential_moving_average import ExponentialMovingAverage
@@ -11,6 +15,8 @@ from openfold.training.optimizers.adam import squared_norm
 from openfold.training.optimizers.ema import WeightAverage
 from openfold.training.optimizers.loss_scale import LossScaler
 from openfold.training.optimizers.schedule import Schedule
+from openfold.training.ranks.cluster import Placement
+from openfold.training.ranks.group import joined
 from openfold.training.tally import Tally, as_totals, sum_samples
 
 
@@ -92,3 +98,14 @@ def test_means_weigh_samples_and_leave_out_fillers_and_nans():
 def test_the_norm_of_a_large_shard_is_accurate():
     shard = torch.full((20_000_000,), 0.1)
     assert squared_norm([shard]).item() == pytest.approx(200_000, rel=1e-4)
+
+
+def test_the_process_group_outlives_the_network_that_used_it(monkeypatch):
+    """If DDP's reducer closes the group, one rank in about ten hangs at the end of a short run."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with joined(Placement(), torch.device("cpu"), 60, even_alone=True):
+        group = weakref.ref(torch.distributed.group.WORLD)
+        network = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    del network
+    gc.collect()
+    assert group() is not None

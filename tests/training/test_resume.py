@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from openfold.cli.main import run_command
+from openfold.errors import InputError
 from openfold.training.storage.checkpoints import read_checkpoint
 from tests.training import faults
 from tests.training.jobs import (
@@ -207,3 +208,21 @@ def test_two_jobs_cannot_share_a_folder(tmp_path, capsys):
         assert "Another job is training" in capsys.readouterr().err
     finally:
         job.kill()
+
+
+def test_too_many_skipped_chains_end_the_run_with_a_checkpoint(tmp_path, monkeypatch, capsys):
+    def load(store, index):
+        if store.catalog.name(index).startswith("2gtl"):  # three of the five
+            raise InputError("cut short")
+        return store.read(index)
+
+    monkeypatch.setattr("openfold.data.store.ChainStore.load", load)
+    run = Run(tmp_path / "run")
+    assert run_command("train", command(run.folder, "--max_steps", 99, "--batch_size", 2)) == 1
+    assert (
+        "could not be used, which is more than guard.max_skipped_share" in capsys.readouterr().err
+    )
+    step = run.checkpoint()["global_step"]
+    assert 10 < run.column("train/skipped_chains")[-1] < 20 and step < 20
+    flags = ["--resume_from_ckpt", "auto", "--max_steps", step + 15, "--batch_size", 2]
+    train(run.folder, *flags, settings={"guard.max_skipped_share": 1})

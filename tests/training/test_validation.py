@@ -128,3 +128,14 @@ def test_validation_in_bf16_peaks_lower_than_in_fp32():
         peaks[precision] = allocator_peak(partial(validator.score, batch, show=True), cpu)
         assert validator.showcase is not None
     assert peaks["bf16"] < 0.9 * peaks["32"]
+
+
+def test_a_bug_in_validation_is_not_taken_for_a_bad_chain(tmp_path, monkeypatch):
+    forward = AlphaFold.forward
+    monkeypatch.setattr(
+        AlphaFold,
+        "forward",
+        lambda m, b: forward(m, b) if m.training else torch.ones(2) @ torch.ones(3),
+    )
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        train(tmp_path / "run", "--max_steps", 1, *VALIDATION, settings=ONE_PASS)

@@ -22,7 +22,7 @@ from openfold.settings.legacy import say_once
 # its own folder, so that checkouts can share a directory without reading each other's entries.
 FORMAT_VERSION = 1
 # Readers with this digest give the entries of release 73d4514, whose folder has no suffix.
-RELEASED_READERS = "312925eba2c2bc1f"
+RELEASED_READERS = "89261205caf3a38c"
 # The default folder is in the user's home, whose quota a full training set would exhaust.
 DEFAULT_FOLDER_MAX_BYTES = 10 << 30
 _LEAST_BYTES = 1 << 10
@@ -63,7 +63,7 @@ class FeatureCache:
             in_home = folder == default_cache_dir() and not os.environ.get("OPENFOLD_CACHE_DIR")
             own = folder / folder_name()
             others = [path for path in folder.glob(f"v{FORMAT_VERSION}*") if path != own]
-            if others and warns and not own.exists():
+            if others and not own.exists():
                 say_once(
                     f"The feature cache in {folder} was filled by other readers than this "
                     f"checkout's. It is left as it is, and {own.name} is filled beside it."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
-from jaxtyping import Int64
+from jaxtyping import Int
 
 from openfold.data.cache.structures import EntryInfo
 from openfold.data.matching import Match, match_at, match_closely, match_exactly
@@ -49,7 +49,7 @@ class Placement:
 
     entry_id: str
     chain: ChainStructure
-    residues: Int64[np.ndarray, " res"]
+    residues: Int[np.ndarray, " res"]
     sum_probs: float
 
 
@@ -92,7 +92,7 @@ def match_chain(hit: Hit, named_chain: str, info: EntryInfo) -> tuple[str, Match
     raise Rejected(Cause.OTHER_SEQUENCE)
 
 
-def compose(hit: Hit, on_query: Match, on_chain: Match, length: int) -> Int64[np.ndarray, " res"]:
+def compose(hit: Hit, on_query: Match, on_chain: Match, length: int) -> Int[np.ndarray, " res"]:
     """Query residue to column of the hit to residue of the chain."""
     in_query = np.frombuffer(hit.query.encode(), np.uint8) != ord("-")
     in_template = np.frombuffer(hit.template.encode(), np.uint8) != ord("-")
@@ -103,7 +103,7 @@ def compose(hit: Hit, on_query: Match, on_chain: Match, length: int) -> Int64[np
     return residues
 
 
-def check_atoms(chain: ChainStructure, residues: Int64[np.ndarray, " res"]) -> None:
+def check_atoms(chain: ChainStructure, residues: Int[np.ndarray, " res"]) -> None:
     if chain.mask[residues[residues >= 0]].sum() < MIN_ATOMS:
         raise Rejected(Cause.NO_ATOMS)
     positions, resolved = chain.positions[:, atom_order["CA"]], chain.mask[:, atom_order["CA"]]

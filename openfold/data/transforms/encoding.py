@@ -3,7 +3,7 @@
 import math
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from torch import Tensor
 
 from openfold.data.transforms.msa import TOKENS
@@ -14,7 +14,7 @@ _RESIDUE_TYPES = 21
 _ONE = 1 << 36
 
 
-def one_hot(tokens: Int[Tensor, "*shape"], classes: int) -> Float[Tensor, "*shape classes"]:
+def one_hot(tokens: Integer[Tensor, "*shape"], classes: int) -> Float[Tensor, "*shape classes"]:
     return (tokens[..., None] == torch.arange(classes, device=tokens.device)).float()
 
 
@@ -27,7 +27,7 @@ def deletion_value(deletions: Tensor) -> Tensor:
 
 
 def target_feat(
-    aatype: Int[Tensor, "*batch res"], multimer: bool
+    aatype: Integer[Tensor, "*batch res"], multimer: bool
 ) -> Float[Tensor, "*batch res channels"]:
     """The monomer model's first channel flags a domain break, which a chain never has."""
     features = one_hot(aatype, _RESIDUE_TYPES)
@@ -35,13 +35,13 @@ def target_feat(
 
 
 def summarize_clusters(
-    centres: Int[Tensor, "batch clusters res"],
-    centre_deletions: Int[Tensor, "batch clusters res"],
-    members: Int[Tensor, "batch members res"],
-    member_deletions: Int[Tensor, "batch members res"],
-    clusters: Int[Tensor, "batch members"],
-    ties: Int[Tensor, "batch members"],
-    centre_divisor: Int[Tensor, " batch"],
+    centres: Integer[Tensor, "batch clusters res"],
+    centre_deletions: Integer[Tensor, "batch clusters res"],
+    members: Integer[Tensor, "batch members res"],
+    member_deletions: Integer[Tensor, "batch members res"],
+    clusters: Integer[Tensor, "batch members"],
+    ties: Integer[Tensor, "batch members"],
+    centre_divisor: Integer[Tensor, " batch"],
 ) -> tuple[Float[Tensor, "batch clusters res 23"], Float[Tensor, "batch clusters res"]]:
     """Each cluster's profile and mean deletion count, its centre included.
 
@@ -66,8 +66,8 @@ def summarize_clusters(
 
 
 def msa_feat(
-    centres: Int[Tensor, "*batch clusters res"],
-    deletions: Int[Tensor, "*batch clusters res"],
+    centres: Integer[Tensor, "*batch clusters res"],
+    deletions: Integer[Tensor, "*batch clusters res"],
     profile: Float[Tensor, "*batch clusters res 23"],
     deletion_mean: Float[Tensor, "*batch clusters res"],
     out: Float[Tensor, "*batch clusters res 49"] | None = None,

@@ -1,7 +1,7 @@
 """MSA block deletion (Algorithm 1), sampling and masking (supplement 1.2.7), on row numbers."""
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import Bool, Integer, UInt8
 from ml_collections import ConfigDict
 
 AMINO_ACIDS = 20
@@ -11,7 +11,7 @@ TOKENS = 23
 
 def surviving_rows(
     depth: int, settings: ConfigDict, rng: np.random.Generator
-) -> Int[np.ndarray, " kept"]:
+) -> Integer[np.ndarray, " kept"]:
     """The rows left after deleting contiguous blocks. The query always stays."""
     block = int(depth * settings.msa_fraction_per_block)
     blocks = settings.num_blocks
@@ -25,14 +25,14 @@ def surviving_rows(
 
 
 def shuffle_after_query(
-    rows: Int[np.ndarray, " rows"], rng: np.random.Generator
-) -> Int[np.ndarray, " rows"]:
+    rows: Integer[np.ndarray, " rows"], rng: np.random.Generator
+) -> Integer[np.ndarray, " rows"]:
     return np.concatenate([rows[:1], rng.permutation(rows[1:])])
 
 
 def draw_from_columns(
     tokens: UInt8[np.ndarray, "rows res"],
-    columns: Int[np.ndarray, " sites"],
+    columns: Integer[np.ndarray, " sites"],
     rng: np.random.Generator,
 ) -> UInt8[np.ndarray, " sites"]:
     """Samples each column's profile by picking a random row, so no profile is ever counted."""
@@ -42,7 +42,7 @@ def draw_from_columns(
 def corrupt(
     tokens: UInt8[np.ndarray, "clusters res"],
     sites: Bool[np.ndarray, "clusters res"],
-    from_profile: Int[np.ndarray, " sites"],
+    from_profile: Integer[np.ndarray, " sites"],
     settings: ConfigDict,
     rng: np.random.Generator,
 ) -> UInt8[np.ndarray, "clusters res"]:

@@ -1,5 +1,6 @@
 """How gradients are averaged and where the optimizer's state lives: one device, or DDP."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -148,6 +149,9 @@ class DataParallel(Strategy):
     description = "DDP"
 
     def wrap(self, objective: Objective) -> nn.Module:
+        warnings.filterwarnings(
+            "ignore", "`broadcast_buffers` is"
+        )  # its successor needs torch 2.13
         # Looking for unused parameters allows for heads of weight 0. It also keeps DDP from
         # rearranging its buckets after the first step, which would change the order of sums
         # between a resumed run and an unbroken one.

@@ -18,6 +18,9 @@ from openfold.training.ranks.cluster import Placement, free_port
 T = TypeVar("T")
 # gloo raises plain RuntimeErrors, and those of transfers that share a failed link name no source.
 _LOST_CONTACT = re.compile(r"gloo/|NCCL|pair closure|(closed|reset) by peer|Timed out waiting")
+# The group must outlive DDP's reducer. The reducer would close it while holding the GIL, which
+# gloo's thread needs to free the last collective's tensors, and the rank would hang at its end.
+_latest_group: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ def joined(
             timeout=timedelta(seconds=timeout_seconds),
             device_id=device if device.type == "cuda" else None,
         )
+        _latest_group[:] = [dist.group.WORLD]
         ranks.wait_for_all()
         yield ranks
     except RuntimeError as error:

@@ -19,7 +19,7 @@ class RankStrategy(SingleDeviceStrategy):
         super().__init__(ranks.device)
         self._ranks, self._optimizer = ranks, optimizer
         self.global_rank, self.local_rank = ranks.rank, ranks.local_rank
-        self.world_size = ranks.world_size
+        self.world_size, self.is_distributed = ranks.world_size, ranks.world_size > 1
 
     @property
     def is_global_zero(self) -> bool:
