@@ -7,9 +7,11 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 
+# We use private parts of deepspeed, pytorch-lightning and torch, so each ends at the last minor
+# release that the tests have passed on. docs/architecture.md lists those parts.
 REQUIRED = [
     "biopython>=1.83",
-    "deepspeed>=0.19; sys_platform == 'linux'",
+    "deepspeed>=0.19,<0.21; sys_platform == 'linux'",
     "dm-tree>=0.1.8",
     "gemmi>=0.7.5",
     "ihm>=2.0",
@@ -21,11 +23,11 @@ REQUIRED = [
     "msgspec>=0.19",
     "numpy>=2.0",
     "pyhmmer>=0.12",
-    "pytorch-lightning>=2.6,<3",
+    "pytorch-lightning>=2.6,<2.7",
     "requests>=2.32",
     "safetensors>=0.5",
     "scipy>=1.13",
-    "torch>=2.11",
+    "torch>=2.11,<2.15",
     "tqdm>=4.66",
     "urllib3>=2.0",
 ]

@@ -1,6 +1,7 @@
 """Training from Python, with one more loss: train_with_own_loss.py FOLDER WEIGHT DEVICES"""
 
 import sys
+from collections.abc import Mapping
 
 from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.loggers import CSVLogger
@@ -9,7 +10,7 @@ from torch import Tensor
 from openfold.training import Loss, example_data, plan_run, train
 
 
-def step_error(out: dict, batch: dict) -> Tensor:
+def step_error(out: Mapping, batch: Mapping) -> Tensor:
     """How far each sample's neighbouring Cα atoms are from 3.8 Å apart."""
     steps = out["final_atom_positions"][:, :, 1].diff(dim=1).norm(dim=-1)
     mask = batch["seq_mask"][:, 1:]

@@ -79,6 +79,13 @@ def test_every_dependency_is_pinned_within_its_range():
     assert "triton" not in pinned, "CUDA builds of PyTorch choose their own"
 
 
+@pytest.mark.parametrize("name", ["deepspeed", "pytorch-lightning", "torch"])
+def test_a_dependency_whose_private_parts_we_use_is_bounded(name):
+    (pin,) = pins("requirements.txt")[name].specifier
+    major, minor = map(int, pin.version.split(".")[:2])
+    assert f"{major}.{minor + 2}.0" not in by_name(SETUP["REQUIRED"])[name].specifier
+
+
 def test_the_example_is_small():
     assert sum(path.stat().st_size for path in EXAMPLE_DIR.rglob("*")) < 1_500_000
 

@@ -76,7 +76,7 @@ class Options:
     no_calls: bool
     backend: str
     compile: bool
-    edited: bool
     tile_bytes: int | None
     peer: Path | None
     peer_chunk_sizes: Sequence[int]
+    edited: bool = False

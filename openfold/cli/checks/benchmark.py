@@ -59,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--json takes a file name. Put {args.json!r} before it.")
     from openfold.benchmarks.suite import run_benchmarks
 
-    options = Options(**{field.name: getattr(args, field.name, None) for field in fields(Options)})
+    known = {field.name for field in fields(Options)}
+    options = Options(**{name: value for name, value in vars(args).items() if name in known})
     run_benchmarks(names, options, args.json)
     return 0
