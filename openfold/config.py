@@ -65,6 +65,9 @@ def _global_settings(link: _Linked) -> Settings:
         # "auto", training recomputes as few blocks as its memory allows.
         "blocks_per_ckpt": or_auto(or_null(count("auto"))),
         "checkpointed_share": share(1.0),  # of each stack's blocks, when blocks_per_ckpt is set
+        # Fused layers keep their intermediates for backward instead of recomputing them in tiles.
+        # With "auto", training does so on a GPU that has the memory.
+        "keep_intermediates": or_auto(choice("auto", among=(True, False))),
         "offload_activations": False,  # keep the checkpointed blocks' inputs on the host
         "compile": False,  # torch.compile for each block
         "autotune": False,  # pick tile sizes by timing; runs no longer repeat exactly

@@ -30,6 +30,7 @@ class Case:
     chunk_size: int | None = None  # the peer's
     peer_folder: str | None = None
     edited: bool = False  # so that every layer runs as written
+    keep_intermediates: bool = False
 
     @property
     def label(self) -> str:
@@ -52,6 +53,7 @@ BENCHMARKS = {
     "inference": Benchmark("blocks without gradients", "inference", (384,), 128, 1),
     "step": Benchmark("a whole training step with every loss, Adam and the EMA", "step"),
     "calls": Benchmark("aten calls in that step, at a GPU's tile size", "step"),
+    "gpu-counts": Benchmark("a GPU's launches, bytes and FLOPs in bf16", "block", (256,), 128, 48),
     "scaling": Benchmark("a stack's peak memory by length", "stack", (256, 512, 1024), 128, 1),
     "batching": Benchmark("four short chains on tiny, as one batch and singly", "batched"),
     "plan": Benchmark("the memory plan against real steps", "step", (48, 96, 160), 32, 3),
@@ -80,3 +82,4 @@ class Options:
     peer: Path | None
     peer_chunk_sizes: Sequence[int]
     edited: bool = False
+    keep_intermediates: bool | None = None  # by default on a GPU

@@ -12,14 +12,14 @@ from openfold.config import model_config
 from openfold.execution.report import fusable_layers
 from openfold.memory.capacity import device_budget, format_bytes
 from openfold.model.model import AlphaFold
-from openfold.ops import registry
+from openfold.ops import registry, steps
 from openfold.ops.checking import Place
 from openfold.ops.policy import COMPUTE_DTYPES
 from openfold.training.ranks.hardware import best_precision
 
 _PACKAGES = {
     "deepspeed": "sharded training",
-    "triton": "fused attention on GPUs",
+    "triton": "fused kernels on GPUs",
     "openmm": "relaxation",
     "pdbfixer": "relaxation",
     "tensorboard": "--tensorboard",
@@ -39,7 +39,10 @@ def _devices() -> dict[str, torch.device]:
 
 def _first_fault(backend: str, place: Place) -> str | None:
     ops = (op for op, backends in registry.BACKENDS.items() if backend in backends)
-    return next(filter(None, (registry.find_fault(op, backend, place) for op in ops)), None)
+    faults = [registry.find_fault(op, backend, place) for op in ops]
+    if backend == "triton":
+        faults += [steps.find_fault(step, place) for step in steps.Steps._fields]
+    return next(filter(None, faults), None)
 
 
 def _fusions(model: AlphaFold, place: Place) -> tuple[str, bool]:

@@ -14,6 +14,7 @@ from openfold.files import write_json
 from openfold.model.model import AlphaFold
 from openfold.ops import fingerprint, registry
 from openfold.ops.checking import EXACT
+from openfold.ops.policy import ExecutionPolicy, set_policy
 
 # Between them, these have every variant of every layer.
 _PRESETS = ("tiny", "tiny_multimer")
@@ -48,6 +49,7 @@ def record() -> list[str]:
         if (fault := registry.find_fault(op, "portable", EXACT))
     ]
     for model in _models():
+        set_policy(model, ExecutionPolicy(keep_intermediates=True))  # both kernels are checked
         layers = fusable_layers(model, EXACT).values()
         faults += [f"{type(layer).__name__}: {r.reason}" for layer, r in layers if r.reason]
     if faults:

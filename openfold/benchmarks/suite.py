@@ -13,6 +13,7 @@ from openfold.benchmarks import compare
 from openfold.benchmarks.case import BENCHMARKS, PEER, PEER_INSTALL, Benchmark, Case, Options
 from openfold.benchmarks.compare import Row
 from openfold.benchmarks.data.run import run_data_benchmark
+from openfold.benchmarks.gpu_counts import gpu_counts
 from openfold.errors import InputError
 from openfold.files import write_json
 from openfold.memory.capacity import format_bytes
@@ -35,12 +36,14 @@ def _has_peer(options: Options, names: list[str]) -> bool:
 
 
 def _cases(benchmark: Benchmark, options: Options) -> list[Case]:
+    keep = options.keep_intermediates
+    keep = options.device == "cuda" if keep is None else keep
     return [
         Case(
             benchmark.work,
             residues,
             options.rows or benchmark.rows,
-            1 if benchmark.work == "block" else options.blocks or benchmark.blocks,
+            1 if benchmark is BENCHMARKS["block"] else options.blocks or benchmark.blocks,
             options.precision,
             options.device or "cpu",
             options.threads or 1,
@@ -48,6 +51,7 @@ def _cases(benchmark: Benchmark, options: Options) -> list[Case]:
             backend=options.backend,
             compile=options.compile,
             edited=options.edited,
+            keep_intermediates=keep and benchmark.work != "inference",
             tile_bytes=options.tile_bytes,
             peer_folder=str(options.peer) if options.peer else None,
         )
@@ -62,6 +66,8 @@ def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
         return [
             {"name": f"{t}.{k}", "value": v} for t, figures in topics for k, v in figures.items()
         ]
+    if name == "gpu-counts":
+        return [row | {"residues": c.residues} for c in cases for row in gpu_counts(c, has_peer)]
     if name == "calls":
         tile_bytes = options.tile_bytes or GPU_TILE_BYTES
         return compare.count_calls([replace(case, tile_bytes=tile_bytes) for case in cases])
@@ -87,6 +93,10 @@ def _table(rows: list[Row]) -> list[str]:
         "planned_bytes": ("planned", format_bytes),
         "peak_bytes": ("peak", format_bytes),
         "aten_calls": ("aten calls", "{:,}".format),
+        "launches": ("launches", "{:,}".format),
+        "moved_bytes": ("moved", format_bytes),
+        "flops": ("GFLOP", lambda x: f"{x / 1e9:,.0f}"),
+        "roofline_seconds": ("H100 roofline", lambda x: f"{x * 1e3:,.1f} ms"),
         "share_of_ceiling": ("of ceiling", "{:.0%}".format),
         "speedup": ("our speed", "{:.2f}x".format),
         "memory_ratio": ("our memory", "{:.2f}x".format),

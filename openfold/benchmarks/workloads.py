@@ -37,6 +37,7 @@ def config_for(case: Case) -> ConfigDict:
         "globals.backend": case.backend,
         "globals.dropout": case.dropout,
         "globals.compile": case.compile,
+        "globals.keep_intermediates": case.keep_intermediates,
     }
     if case.work in ("batched", "singly"):
         return apply_overrides(model_config("tiny"), settings)
@@ -120,13 +121,18 @@ def _randomize_(model: Network) -> Network:
     return model
 
 
+def _mostly_ones(size: int) -> Tensor:
+    """A tenth is masked, as in a padded batch, and the same tenth for both implementations."""
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0)) >= size // 10
+
+
 def _evoformer_run(case: Case, config: ConfigDict) -> Run:
     settings, policy = config.model.evoformer_stack, policy_for(case, config)
     device, train = torch.device(case.device), case.work != "inference"
     options: dict[str, object] = {}
     with device:
         if case.implementation == PEER:
-            stack = _peer_stack(case, settings, policy)
+            stack = peer_stack(case, settings, policy)
             options = {"chunk_size": case.chunk_size, "inplace_safe": not train}
         else:
             stack = EvoformerStack(**settings)
@@ -134,7 +140,8 @@ def _evoformer_run(case: Case, config: ConfigDict) -> Run:
         _randomize_(stack).train(train)
         m = torch.randn(1, case.rows, case.residues, settings.c_m, dtype=policy.compute_dtype)
         z = torch.randn(1, case.residues, case.residues, settings.c_z, dtype=m.dtype)
-    masks = {"msa_mask": m.new_ones(m.shape[:-1]), "pair_mask": z.new_ones(z.shape[:-1])}
+    rows, residues = (_mostly_ones(size).to(m) for size in m.shape[1:3])
+    masks = {"msa_mask": rows.outer(residues)[None], "pair_mask": residues.outer(residues)[None]}
     upstream = [torch.randn_like(x) for x in (m, z)] if train else []
 
     def forward(*state: Tensor) -> tuple[Tensor, ...]:
@@ -154,7 +161,7 @@ def _evoformer_run(case: Case, config: ConfigDict) -> Run:
     return learn if train else predict
 
 
-def _peer_stack(case: Case, settings: ConfigDict, policy: ExecutionPolicy) -> nn.Module:
+def peer_stack(case: Case, settings: ConfigDict, policy: ExecutionPolicy) -> nn.Module:
     if case.peer_folder:
         sys.path.append(case.peer_folder)
     try:

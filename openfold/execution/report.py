@@ -15,6 +15,7 @@ from openfold.execution.routes import is_news, route_of
 from openfold.ops import primitives, registry
 from openfold.ops.checking import Place
 from openfold.ops.policy import ExecutionPolicy
+from openfold.ops.steps import Steps, triton_steps
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,10 @@ def announce(model: nn.Module, policy: ExecutionPolicy, device: torch.device) ->
     place = Place(device, policy.compute_dtype)
     ops = [name for name in registry.PRIMITIVES if hasattr(primitives, name)]
     backends = [f"{op} {registry.backend_in_use(op, policy.backend, place)}" for op in ops]
+    if steps := triton_steps(policy.backend, *place):
+        backends += [
+            f"{step} {'triton' if step in steps else 'portable'}" for step in Steps._fields
+        ]
     layers = fusable_layers(model, place)
     fused = sum(bool(route.fusion) for _, route in layers.values())
     count = f"{fused} of {len(layers)} layers fused" if layers else "no layer is fused"

@@ -18,6 +18,7 @@ from openfold.execution.layer import Declaration, Observer, Route
 from openfold.ops import fingerprint
 from openfold.ops.checking import EXACT, Place
 from openfold.ops.registry import REFERENCE, backend_in_use, refuse_or_warn
+from openfold.ops.steps import triton_steps
 from openfold.syntax import digest
 
 logger = logging.getLogger(__name__)
@@ -138,12 +139,14 @@ class _Survey:
         if fusion.leaves and not _all_fused(layer, route):
             return None  # A trial would run edited layers. The fusion has no kernel of its own.
         on_device = self._place.real and not fusion.leaves and self._place != EXACT
-        for place in (EXACT, self._place) if on_device else (EXACT,):
-            core = None if place == EXACT else backend_in_use("attention", backend, place)
-            if (key, place, core) not in _faults:
-                found = find_fault(fusion, layer, declaration.function, route, backend, place)
-                _faults[key, place, core] = found
-            if (fault := _faults[key, place, core]) and place == EXACT:
+        steps = triton_steps(backend, *self._place)
+        kernels = (False, True) if layer.policy.keep_intermediates or steps else (False,)
+        for place, whole in itertools.product((EXACT, self._place)[: 1 + on_device], kernels):
+            core = None if place == EXACT else (backend_in_use("attention", backend, place), steps)
+            if (case := (key, place, core, whole)) not in _faults:
+                written = declaration.function
+                _faults[case] = find_fault(fusion, layer, written, route, backend, place, whole)
+            if (fault := _faults[case]) and place == EXACT:
                 return fault
             if fault:
                 if backend != "auto":

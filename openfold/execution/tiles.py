@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from openfold.execution.independent import POSITIONS, Independent, call_by_name, tiles_of
+from openfold.execution.kernels.buffers import give_back_freed_pages
 from openfold.execution.layer import Route, recomputed
 from openfold.execution.mixing import may_tile
 from openfold.ops.checking import Place
 from openfold.ops.precision import compute_dtype
 from openfold.ops.tiling import tiling_for
+
+_TILES_BETWEEN_TRIMS = 32
 
 
 def _row_bytes(layer: Any, declared: Independent, arguments: Mapping[str, Any], first: str) -> int:
@@ -61,4 +64,9 @@ def run_in_tiles(layer: Any, route: Route, declared: Independent, arguments: dic
         shape = list(results[0].shape)
         shape[axis] = total - sum(result.shape[axis] for result in results)
         return torch.cat([*results, results[0].new_empty(shape)], axis)
-    return torch.cat([run(*tile) for tile in tiles], axis)
+    results = []
+    for count, tile in enumerate(tiles, 1):
+        results.append(run(*tile))
+        if count % _TILES_BETWEEN_TRIMS == 0:  # or the process would grow as N³ after all
+            give_back_freed_pages(first)
+    return torch.cat(results, axis)

@@ -12,6 +12,7 @@ from openfold.ops.policy import ExecutionPolicy
 FP32 = 4
 KEPT_PER_BLOCK = 8  # copies of each representation that a block keeps without checkpointing
 KEPT_PER_PLAIN_BLOCK = 16  # of its widest intermediate, on the reference back end
+KEPT_PER_WHOLE_BLOCK = 16  # the same with `keep_intermediates`, in the compute dtype
 WORKING_COPIES = 10  # of the widest representation, in fp32
 WORKING_TILES = 16
 FEATURES_PER_MSA_CELL = 64
@@ -36,6 +37,7 @@ def activation_bound(config: ConfigDict, policy: ExecutionPolicy, shape: Shape, 
         for blocks, narrow, wide in stacks:
             total += blocks * size * KEPT_PER_BLOCK * narrow
             total += blocks * FP32 * KEPT_PER_PLAIN_BLOCK * wide * (policy.backend == "reference")
+            total += blocks * size * KEPT_PER_WHOLE_BLOCK * wide * policy.keep_intermediates
     structure = config.model.structure_module
     layer = pairs * structure.no_heads_ipa + residues * (structure.c_s + PAIR_CHANNELS)
     total += FP32 * VALUES_PER_IPA_LOGIT * layer * (structure.no_blocks if train else 1)

@@ -67,6 +67,8 @@ def fit_training(
 def describe(policy: ExecutionPolicy, blocks: int) -> str:
     count = checkpointed_blocks(policy, blocks)
     parts = [f"{count} of {blocks} Evoformer blocks checkpointed" if count else "no checkpointing"]
+    if policy.keep_intermediates:
+        parts.append("intermediates kept")
     if policy.tile_bytes:
         parts.append(f"tiles of {policy.tile_bytes >> 20} MiB")
     if count and policy.offload_activations:
@@ -79,8 +81,10 @@ def _choices(planner: Planner, keep_checkpointing: bool) -> list[ExecutionPolicy
     is_default = (given.blocks_per_ckpt, given.checkpointed_share) == (1, 1)
     # With no bound on a step, stay lean.
     uncropped = not (crop_in_effect(planner.config, "train") or planner.longest)
-    if keep_checkpointing or not is_default or given.offload_activations or uncropped:
+    if uncropped:
         return planner.tile_sizes(given)
+    if keep_checkpointing or not is_default or given.offload_activations:
+        return list(dict.fromkeys([planner.keeping(given), *planner.tile_sizes(given)]))
     return list(planner.levels().values())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from torch import nn
 
+from openfold.allowed import AUTO
 from openfold.memory.bound import activation_bound
 from openfold.memory.layout import Footprint, Layout, training_state
 from openfold.memory.synthetic import Shape
@@ -41,6 +42,8 @@ class Planner:
         self.config, self.device_type, self.mode = config, device_type, mode
         self.layout = layout or Layout()
         self.policy = ExecutionPolicy.from_config(config.globals)
+        if mode != "train":
+            self.policy = replace(self.policy, keep_intermediates=False)
         self._traces: dict[tuple[ExecutionPolicy, Shape], Trace] = {}
 
     @cached_property
@@ -103,10 +106,18 @@ class Planner:
                     return fitted
         return self.footprint(policy, shape).total <= budget
 
+    def keeping(self, policy: ExecutionPolicy) -> ExecutionPolicy:
+        """`policy` with its intermediates kept, if that is faster here and left to the budget."""
+        is_open = self.config.globals.get("keep_intermediates", AUTO) == AUTO
+        is_faster = self.device_type != "cpu" and policy.backend != "reference"
+        if is_open and is_faster and self.mode == "train" and not policy.chunk_size:
+            return replace(policy, keep_intermediates=True)
+        return policy
+
     def checkpointing(self, share: float) -> ExecutionPolicy:
         """The policy that recomputes this share of each stack's blocks."""
         return replace(
-            self.policy,
+            self.keeping(self.policy),
             blocks_per_ckpt=1 if share else None,
             checkpointed_share=share or 1.0,
             offload_activations=False,
@@ -123,8 +134,11 @@ class Planner:
 
         Between the first two, the peak falls evenly with each block that is checkpointed.
         """
-        every_block, *smaller = self.tile_sizes(self.checkpointing(1))
-        levels = {"none": self.checkpointing(0), "all": every_block}
+        levels = {"none": self.checkpointing(0), "all": self.checkpointing(1)}
+        as_set = replace(levels["all"], keep_intermediates=self.policy.keep_intermediates)
+        every_block, *smaller = self.tile_sizes(as_set)
+        if every_block != levels["all"]:
+            levels["all, in tiles"] = every_block
         if self.device_type != "cpu":  # a CPU has nowhere to offload to, and small tiles already
             leanest = smaller[0] if smaller else every_block
             if smaller:

@@ -79,8 +79,12 @@ class ResidualBlock(Layer):
         return x if factors is None else x * factors
 
     def dropout_factors(self, x: Tensor, rate: float, axis: int) -> Tensor | None:
+        draws = self.dropout_draws(x, rate, axis)
+        return None if draws is None else (draws >= rate).to(x.dtype) / (1 - rate)
+
+    def dropout_draws(self, x: Tensor, rate: float, axis: int) -> Tensor | None:
         if not (rate and self.training and self.policy.dropout):
             return None
         shape = list(x.shape)
         shape[axis] = 1
-        return (torch.rand(shape, device=x.device) >= rate).to(x.dtype) / (1 - rate)
+        return torch.rand(shape, device=x.device)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 0.12}
 # Where the plain code itself rounds worse than that, the fast code may be this many times as bad.
 _ROUNDING_FACTOR = 3
+# Rounding has no direction, so a result that is too large or small throughout gets less room.
+_SCALE_TOLERANCE = 0.008
 
 
 class Place(NamedTuple):
@@ -102,6 +104,18 @@ def errors(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
     ]
 
 
+def _wrong_scale(found: Sequence[Tensor], expected: Sequence[Tensor]) -> tuple[int, float] | None:
+    """The first tensor that is off by a common factor, beyond its noise, and that factor."""
+    largest = max(float(x.abs().max()) for x in expected)
+    for index, (result, truth) in enumerate(zip(found, expected, strict=True)):
+        if float(truth.abs().max()) > 0.01 * largest and truth.numel() >= 32:
+            factor = float((result * truth).sum() / truth.square().sum())
+            noise = float((result - factor * truth).norm() / truth.norm())
+            if abs(factor - 1) > _SCALE_TOLERANCE + noise:
+                return index, factor
+    return None
+
+
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
     """Call it outside the caller's no_grad, autocast, tensor hooks, fake mode and the like."""
     with ThreadPoolExecutor(1) as thread:
@@ -119,8 +133,8 @@ Trial = Callable[[Place], list[Tensor]]
 def disagreement(fast: Trial, plain: Trial, place: Place, what: str) -> str | None:
     """How `fast` in `place` departs from `plain` in double precision, or None if it does not."""
     try:
-        expected = plain(EXACT)
-        found, allowed = errors(fast(place), expected), [place.tolerance] * len(expected)
+        expected, results = plain(EXACT), fast(place)
+        found, allowed = errors(results, expected), [place.tolerance] * len(expected)
         if place.dtype.itemsize == 2 and max(found) > place.tolerance:
             rounding = errors(plain(place), expected)
             allowed = [max(place.tolerance, _ROUNDING_FACTOR * error) for error in rounding]
@@ -132,4 +146,7 @@ def disagreement(fast: Trial, plain: Trial, place: Place, what: str) -> str | No
         if not error_size <= limit:  # NaN fails too
             part = "a gradient" if index else "the output"
             return f"{part} of {what} is off by {error_size:.2g} of its size ({limit:.2g} allowed)"
+    if scaled := _wrong_scale(results, expected):
+        part = "a gradient" if scaled[0] else "the output"
+        return f"{part} of {what} is off by a factor of {scaled[1]:.3f}"
     return None

@@ -33,6 +33,8 @@ class ExecutionPolicy:
     skip_padding: bool = True
     # For the memory plan: on fake tensors, stop after two tiles. The rest repeat the second's peak.
     first_tiles_only: bool = False
+    # Fused sublayers run whole and keep all but the attention's logits for backward.
+    keep_intermediates: bool = False
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -54,6 +56,7 @@ class ExecutionPolicy:
             offload_activations=settings.offload_activations,
             compile=settings.compile,
             autotune=settings.autotune,
+            keep_intermediates=settings.get("keep_intermediates") is True,
         )
 
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 # How a run was executed says nothing of the machine that loads its weights.
 _EXECUTION = (
     *("precision", "backend", "chunk_size", "compile", "autotune", "offload_inference"),
-    *("blocks_per_ckpt", "checkpointed_share", "offload_activations"),
+    *("blocks_per_ckpt", "checkpointed_share", "offload_activations", "keep_intermediates"),
     *("use_lma", "use_flash", "use_deepspeed_evo_attention"),
 )
 _TM_WEIGHT = "loss.tm.weight"

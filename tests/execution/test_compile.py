@@ -12,10 +12,10 @@ from tests.support import micro_config, randomize_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("stack_name", "edited"),
-    [("evoformer", False), ("extra_msa_stack", False), ("evoformer", True)],
+    ("stack_name", "edited", "keep"),
+    [("evoformer", False, True), ("extra_msa_stack", False, False), ("evoformer", True, False)],
 )
-def test_blocks_share_one_unbroken_graph(stack_name, edited, monkeypatch):
+def test_blocks_share_one_unbroken_graph(stack_name, edited, keep, monkeypatch):
     """Traces forward and backward as --compile does, leaving out only the code generation."""
     graphs = []
 
@@ -27,7 +27,8 @@ def test_blocks_share_one_unbroken_graph(stack_name, edited, monkeypatch):
     monkeypatch.setattr(stacks, "_compiled_call", lambda: compiled)
     torch._dynamo.reset()
     sizes = {"model.evoformer_stack.no_blocks": 3, "model.extra_msa.extra_msa_stack.no_blocks": 3}
-    config = micro_config(overrides=sizes | {"globals.dropout": False, "globals.c_e": 16})
+    sizes |= {"globals.c_e": 16, "globals.keep_intermediates": keep}
+    config = micro_config(overrides=sizes | {"globals.dropout": False})
     stack = getattr(randomize_(AlphaFold(config)), stack_name)
     for block in stack.blocks if edited else ():
         block.msa_att_row.mha.linear_q.bias = torch.nn.Parameter(torch.randn(16))

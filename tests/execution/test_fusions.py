@@ -53,6 +53,8 @@ TILINGS = {
     "one row": ExecutionPolicy(backend="portable", tile_bytes=1),
     "two samples": ExecutionPolicy(backend="portable", chunk_size=15),
 }
+WHOLE = ExecutionPolicy(backend="portable", keep_intermediates=True)
+KERNELS = TILINGS | {"whole": WHOLE}
 
 
 def make_inputs(batch=3, rows=5, length=7, masked=True, dtype=torch.float64):
@@ -97,12 +99,12 @@ def route(layer):
 
 
 @pytest.mark.parametrize("masked", [True, False])
-@pytest.mark.parametrize("tiling", TILINGS)
+@pytest.mark.parametrize("tiling", KERNELS)
 @pytest.mark.parametrize("name", FUSED)
 def test_a_fusion_matches_its_layer(name, tiling, masked):
     build, names = LAYERS[name]
     layer, inputs = randomize_(build()).double(), make_inputs(masked=masked)
-    fused = results(layer, names, inputs, TILINGS[tiling])
+    fused = results(layer, names, inputs, KERNELS[tiling])
     assert route(layer).direct
     torch.testing.assert_close(fused, results(layer, names, inputs, REFERENCE))
 
@@ -139,14 +141,14 @@ def block(**options):
 
 
 @pytest.mark.parametrize("opm_first", [False, True])
-@pytest.mark.parametrize("tiling", TILINGS)
+@pytest.mark.parametrize("tiling", KERNELS)
 @pytest.mark.parametrize("swapped", [False, True])
 def test_a_blocks_fusion_matches_it_with_dropout_on(opm_first, tiling, swapped):
     layer, found = block(opm_first=opm_first), []
     if swapped:  # each kernel is then given dropout along the other axis
         pairs = layer.pair_stack
         pairs.tri_att_start, pairs.tri_att_end = pairs.tri_att_end, pairs.tri_att_start
-    for policy in (REFERENCE, TILINGS[tiling]):
+    for policy in (REFERENCE, KERNELS[tiling]):
         torch.manual_seed(0)
         found.append(results(layer, "m z msa_mask pair_mask", make_inputs(), policy))
     assert route(layer).wholly_fused
@@ -165,27 +167,29 @@ def test_a_block_that_may_overwrite_its_inputs_does_so_with_the_same_result(opm_
     torch.testing.assert_close(tuple(inputs[:2]), expected)
 
 
+@pytest.mark.parametrize("tiling", ["two rows", "whole"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_frozen_parameters_leave_the_other_gradients_alone(name):
+def test_frozen_parameters_leave_the_other_gradients_alone(name, tiling):
     build, names = LAYERS[name]
     layer, inputs = randomize_(build()).double(), make_inputs()
     for parameter in list(layer.parameters())[::3]:
         parameter.requires_grad_(False)
     torch.testing.assert_close(
-        results(layer, names, inputs, TILINGS["two rows"]), results(layer, names, inputs, REFERENCE)
+        results(layer, names, inputs, KERNELS[tiling]), results(layer, names, inputs, REFERENCE)
     )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.08), (torch.float16, 0.01)])
-@pytest.mark.parametrize("edit", [lambda layer: layer, edited], ids=["stock", "edited"])
+@pytest.mark.parametrize("kind", ["stock", "edited", "whole"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_16_bit_tiles_follow_fp32(name, edit, dtype, tolerance):
+def test_16_bit_tiles_follow_fp32(name, kind, dtype, tolerance):
     build, names = LAYERS[name]
-    layer, inputs = edit(randomize_(build())), make_inputs(dtype=torch.float32)
+    layer, inputs = randomize_(build()), make_inputs(dtype=torch.float32)
+    layer = edited(layer) if kind == "edited" else layer
     expected = results(layer, names, inputs, REFERENCE)
     inputs |= {key: inputs[key].to(dtype) for key in "mz"}
     with torch.autocast("cpu", dtype):
-        actual = results(layer, names, inputs, TILINGS["two rows"])
+        actual = results(layer, names, inputs, WHOLE if kind == "whole" else TILINGS["two rows"])
     assert actual[0].dtype == dtype
     floor = 0.01 * max(x.norm() for x in expected)  # some gradients are zero but for rounding
     for ours, exact in zip(actual, expected, strict=True):
@@ -267,10 +271,12 @@ def test_autotuning_really_times_the_kernels(monkeypatch):
     assert [t.size in (1000, 2000, 4000, 8000, 16000) for t in autotune._fastest.values()] == [True]
 
 
-def test_second_derivatives_are_refused_rather_than_wrong():
-    z = make_inputs(dtype=torch.float32)["z"].requires_grad_()
+@pytest.mark.parametrize("tiling", ["one tile", "whole"])
+def test_second_derivatives_are_refused_rather_than_wrong(tiling):
+    z, layer = make_inputs(dtype=torch.float32)["z"].requires_grad_(), PairTransition(C_Z, 2)
+    set_policy(layer, KERNELS[tiling])
     with pytest.raises(RuntimeError, match="reference"):
-        torch.autograd.grad(PairTransition(C_Z, 2)(z).sum(), z, create_graph=True)
+        torch.autograd.grad(layer(z).sum(), z, create_graph=True)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")

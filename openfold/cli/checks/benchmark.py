@@ -11,7 +11,7 @@ from openfold.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    lines = [f"  {name:<11}{benchmark.summary}" for name, benchmark in BENCHMARKS.items()]
+    lines = [f"  {name:<12}{benchmark.summary}" for name, benchmark in BENCHMARKS.items()]
     parser.epilog = "\n".join(
         ["benchmarks:", *lines, "", "To install the peer:", f"  {PEER_INSTALL}"]
     )
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=("auto", "portable", "triton"), default="auto")
     add("--compile", action="store_true")
     add("--edited", action="store_true", help="edit every layer, so that none is fused")
+    add("--keep_intermediates", action=argparse.BooleanOptionalAction, help="default: on a GPU")
     add("--tile_bytes", type=byte_size, metavar="SIZE", help="default: the device's")
     add = parser.add_argument_group("for the peer").add_argument
     add("--peer", type=Path, metavar="DIR", help="the folder that openfold3 is installed in")

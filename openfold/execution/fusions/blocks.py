@@ -41,7 +41,7 @@ def _add(
     fusion = SUBLAYERS.get(_direct_fusion(layer, x) or "")
     if fusion is None or (dropout and fusion.dropout_axis(layer) != axis):
         return x + block.shared_dropout(layer(x, *rest), dropout, axis)
-    residual = Residual(block.dropout_factors(x, dropout, axis), overwrite)
+    residual = Residual(None, overwrite, block.dropout_draws(x, dropout, axis), dropout)
     return observed(layer, layer._route, partial(fusion.run, layer, residual=residual), x, *rest)
 
 

@@ -36,12 +36,14 @@ def find_fault(
     route: Route,
     backend: str,
     place: Place,
+    whole: bool = False,
 ) -> str | None:
-    """How the fusion's outputs or gradients depart from those of `written`, if they do."""
+    """How the outputs or gradients of its tiled or its whole kernel depart from `written`'s."""
 
     def trial(function: Callable[..., Any], backend: str, where: Place) -> list[Tensor]:
         new = Samples(where)
-        with on_trial(layer, new, ExecutionPolicy(backend, chunk_size=_CHECKED_TILE_ROWS)):
+        policy = ExecutionPolicy(backend, chunk_size=_CHECKED_TILE_ROWS, keep_intermediates=whole)
+        with on_trial(layer, new, policy):
             for part in layer.modules():
                 if isinstance(part, PolicyModule):
                     part.training = True  # so that dropout is compared too

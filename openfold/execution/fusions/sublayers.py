@@ -1,6 +1,7 @@
 """The fusions of the Evoformer's sublayers: each hands a layer's weights to a kernel.
 
-With a `Residual` they return their first input plus the update, and without one the update.
+With a `Residual` they return their first input plus the update, and without one the update. Each
+has a kernel that works in tiles, and one in `whole.py` that does not.
 """
 
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from openfold.execution.fusions import whole
 from openfold.execution.fusions.fusion import Fusion
 from openfold.execution.kernels import sublayers as kernels
 from openfold.execution.kernels.arguments import (
@@ -59,9 +61,7 @@ def _attend(
             (None if mask is None else mask.mT),
             (None if bias is None else bias.transpose(1, 2)),
         )
-        if residual is not None and residual.keep is not None:
-            residual = Residual(residual.keep.transpose(ROWS, COLUMNS), residual.overwrite)
-        columns = x.transpose(ROWS, COLUMNS)
+        columns, residual = x.transpose(ROWS, COLUMNS), residual and residual.transposed()
         return _attend(norm, mha, columns, bias, mask, residual, ROWS).transpose(ROWS, COLUMNS)
     policy, weights = mha.policy, attention_weights(norm, mha)
     triton = backend_in_use("attention", policy.backend, Place.of(x)) == "triton"
@@ -78,6 +78,9 @@ def _project(layer: Any, x: Tensor, norm: nn.LayerNorm, *linears: nn.Linear) -> 
 def _row_attention(
     layer: Any, m: Tensor, z: Tensor, mask: Tensor, residual: Residual | None = None
 ) -> Tensor:
+    if whole.suits_attention(layer.mha, m, residual):
+        norms = layer.layer_norm_m, layer.layer_norm_z
+        return whole.attention(layer.mha, norms, layer.linear_z, m, z, mask, residual)
     bias = _project(layer, z, layer.layer_norm_z, layer.linear_z)
     return _attend(layer.layer_norm_m, layer.mha, m, bias, mask, residual, ROWS)
 
@@ -86,6 +89,8 @@ def _column_attention(
     layer: Any, m: Tensor, mask: Tensor, residual: Residual | None = None
 ) -> Tensor:
     parts = layer._msa_att
+    if whole.suits_attention(parts.mha, m, residual):
+        return whole.column_attention(parts.mha, parts.layer_norm_m, None, m, mask, residual)
     return _attend(parts.layer_norm_m, parts.mha, m, None, mask, residual, COLUMNS)
 
 
@@ -96,11 +101,18 @@ def _node_axis(layer: Any) -> int:
 def _triangle_attention(
     layer: Any, x: Tensor, mask: Tensor | None = None, residual: Residual | None = None
 ) -> Tensor:
+    if whole.suits_attention(layer.mha, x, residual):
+        if layer.starting:
+            norms = (layer.layer_norm,)
+            return whole.attention(layer.mha, norms, layer.linear, x, None, mask, residual)
+        return whole.column_attention(layer.mha, layer.layer_norm, layer.linear, x, mask, residual)
     bias = _project(layer, x, layer.layer_norm, layer.linear)
     return _attend(layer.layer_norm, layer.mha, x, bias, mask, residual, _node_axis(layer))
 
 
 def _transition(layer: Any, z: Tensor, residual: Residual | None = None) -> Tensor:
+    if whole.suits_transition(layer, z, residual):
+        return whole.transition(layer, z, residual)
     weights = TransitionWeights(
         affine(layer.layer_norm), affine(layer.linear_1), affine(layer.linear_2)
     )
@@ -111,12 +123,14 @@ def _triangle_multiplication(
     layer: Any, z: Tensor, mask: Tensor | None = None, residual: Residual | None = None
 ) -> Tensor:
     if layer.fuse_projection_weights:
-        edges = affine(layer.linear_ab_p, layer.linear_ab_g)
+        edges = [layer.linear_ab_p, layer.linear_ab_g]
     else:
-        edges = affine(layer.linear_a_p, layer.linear_b_p, layer.linear_a_g, layer.linear_b_g)
+        edges = [layer.linear_a_p, layer.linear_b_p, layer.linear_a_g, layer.linear_b_g]
+    if whole.suits_triangle_multiplication(layer, z, residual):
+        return whole.triangle_multiplication(layer, edges, z, mask, residual)
     weights = TriangleWeights(
         affine(layer.layer_norm_in),
-        edges,
+        affine(*edges),
         affine(layer.layer_norm_out),
         affine(layer.linear_g),
         affine(layer.linear_z),
@@ -135,6 +149,8 @@ def _outer_product_mean(
     overwrite: bool = False,
 ) -> Tensor:
     """It adds to the pairs, `onto`, and not to its input."""
+    if whole.suits_outer_product_mean(layer, m):
+        return whole.outer_product_mean(layer, m, msa_mask, pair_mask, onto, overwrite)
     sides = _project(layer, m, layer.layer_norm, layer.linear_1, layer.linear_2)
     masks = _mask_of(m, msa_mask), None if pair_mask is None else one_batch_axis(pair_mask, 2)
     out = affine(layer.linear_out)

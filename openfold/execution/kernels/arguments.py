@@ -33,3 +33,15 @@ class Residual(NamedTuple):
 
     keep: Tensor | None = None  # dropout factors [batch, 1, length, channel], shared by the rows
     overwrite: bool = False  # the result may take the memory of x; only without gradients
+    # In place of `keep`: uniform numbers of its shape, and the rate below which they drop a value.
+    draws: Tensor | None = None
+    rate: float = 0.0
+
+    def factors(self, x: Tensor) -> Tensor | None:
+        if self.draws is None:
+            return self.keep
+        return (self.draws >= self.rate).to(x.dtype) / (1 - self.rate)
+
+    def transposed(self) -> "Residual":
+        keep, draws = (None if x is None else x.transpose(-3, -2) for x in (self.keep, self.draws))
+        return Residual(keep, self.overwrite, draws, self.rate)

@@ -12,11 +12,18 @@ from openfold.execution.kernels.kernel import Gradients, Kernel
 from openfold.execution.kernels.layers import Layer, aten, flat
 from openfold.ops.portable import attention_core
 from openfold.ops.precision import at_least_fp32
-from openfold.ops.tiling import Tile
+from openfold.ops.tiling import Tile, Tiling
 from openfold.ops.triton import attention as triton_core
 
 # On a CPU, the logits and their gradient should both fit a core's own cache.
 CPU_LOGIT_RUNS_PER_TILE = 8
+
+
+def logit_rows(tiling: Tiling, rows: Tensor, heads: int) -> int:
+    """For how many rows the portable back end makes the logits at once."""
+    samples, _, length = rows.shape[:3]
+    row_bytes = samples * heads * length * length * rows.element_size()
+    return tiling.rows(row_bytes * (CPU_LOGIT_RUNS_PER_TILE if rows.is_cpu else 1))
 
 
 def _offsets(tile: Tile, bias: Tensor | None, mask: Tensor | None) -> tuple[Any, Any]:
@@ -29,12 +36,6 @@ class AttentionKernel(Kernel):
 
     heads: int
     triton: bool
-
-    def _logit_rows(self, rows: Tensor) -> int:
-        """For how many of a tile's rows the portable back end makes the logits at once."""
-        samples, _, length = rows.shape[:3]
-        row_bytes = samples * self.heads * length * length * rows.element_size()
-        return self.tiling.rows(row_bytes * (CPU_LOGIT_RUNS_PER_TILE if rows.is_cpu else 1))
 
     def _by_head(self, matrix: Tensor, shape: Sequence[int], parts: int = 1) -> Any:
         """Views of [position, parts * heads * dim] as [batch, rows, heads, length, dim] each."""
@@ -51,7 +52,9 @@ class AttentionKernel(Kernel):
             if self.triton:
                 attended = triton_core.attention_forward(q, k, v, *offsets)[0]
             else:
-                attended = attention_core.attend(q, k, v, *offsets, self._logit_rows(rows))
+                attended = attention_core.attend(
+                    q, k, v, *offsets, logit_rows(self.tiling, rows, self.heads)
+                )
             gated = gate.linear(normed).sigmoid_()
             self._by_head(gated, rows.shape)[0].mul_(attended)
             self.write_output(out, x, tile, output.linear(gated), keep)
@@ -80,7 +83,7 @@ class AttentionKernel(Kernel):
         attended, d_projected = torch.empty_like(d_attended), torch.empty_like(projected)
         results = (*self._by_head(attended, rows.shape), *self._by_head(d_projected, rows.shape, 3))
         attention_core.attend_with_gradients(
-            (q, k, v, d_out), *offsets, self._logit_rows(rows), results, d_bias
+            (q, k, v, d_out), *offsets, logit_rows(self.tiling, rows, self.heads), results, d_bias
         )
         return attended, d_projected
 

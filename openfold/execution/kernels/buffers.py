@@ -1,4 +1,4 @@
-"""Full-size buffers that are cheap to touch for the first time."""
+"""Host memory: full-size buffers that are cheap to touch, and giving freed pages back."""
 
 import ctypes
 import mmap
@@ -30,3 +30,9 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
 
 def empty_like(x: Tensor) -> Tensor:
     return _with_huge_pages(torch.empty_like(x))
+
+
+def give_back_freed_pages(x: Tensor) -> None:
+    """What each tile keeps splits the hole that its temporaries leave, so glibc cannot reuse it."""
+    if is_concrete(x) and x.is_cpu and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)  # type: ignore[union-attr]

@@ -73,7 +73,7 @@ def attention(
     if bias is not None:
         bias = bias.permute(0, 3, 1, 2).contiguous()[:, None]
     mask = _unless_full(mask)
-    inputs = [x, None if mask is None else mask != 0, bias, residual and residual.keep]
+    inputs = [x, None if mask is None else mask != 0, bias, residual and residual.factors(x)]
     return _run(AttentionKernel, policy, residual, inputs, weights, heads, triton)
 
 
@@ -97,7 +97,7 @@ def triangle_product(
     scale = edge_scale(z.shape[2], z.dtype)
     if scale != 1:
         factor = z.new_full(z.shape[:3], scale) if factor is None else factor * scale
-    inputs = [z, factor, residual and residual.keep]
+    inputs = [z, factor, residual and residual.factors(z)]
     return _run(TriangleKernel, policy, residual, inputs, weights, outgoing)
 
 

@@ -5,18 +5,21 @@ graph break, and the memory plan runs them on fake tensors where Triton is not i
 """
 
 import math
-from contextlib import nullcontext
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from openfold.errors import InputError
+from openfold.ops.triton.launch import launch
 
 Heads = Float[Tensor, "batch rows heads length dim"]
 Bias = Float[Tensor, "batch 1 heads length length"]
 Mask = Bool[Tensor, "batch rows length"]
 PerQuery = Float[Tensor, "batch rows heads length"]
+Inputs = tuple[Heads, Heads, Heads, Bias | None, Mask | None]
 
 MAX_HEAD_SIZE = 128
 SMALLEST_DOT = 16  # the shortest inner axis of tl.dot; narrower heads are padded with zeros
@@ -52,10 +55,11 @@ def attention_backward(
     d_q, d_k, d_v, *partial_sums = torch.ops.openfold.attention_backward(
         d_out.to(q.dtype), q, k, v, bias, mask, out, saved
     )
-    if bias is None:
-        return d_q, d_k, d_v, None
-    (d_bias,) = partial_sums
-    return d_q, d_k, d_v, d_bias.sum(1, keepdim=True) if d_bias.shape[1] > 1 else d_bias
+    return d_q, d_k, d_v, summed_over_groups(*partial_sums)
+
+
+def summed_over_groups(d_bias: Tensor | None = None) -> Bias | None:
+    return d_bias.sum(1, keepdim=True) if d_bias is not None and d_bias.shape[1] > 1 else d_bias
 
 
 def _check(q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None) -> None:
@@ -81,7 +85,8 @@ def _check(q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None) -
 
 def _block_size(q: Heads) -> int:
     """Positions per block, such that a block of logits and its operands stay in registers."""
-    return 64 if q.element_size() == 2 and q.shape[-1] <= 32 else 32
+    aligned = q.shape[3] % 16 == 0  # or each element of the bias needs an address of its own
+    return 64 if q.element_size() == 2 and q.shape[-1] <= 32 and aligned else 32
 
 
 def _blocks(q: Heads) -> int:
@@ -101,12 +106,14 @@ def _backward_results(
     d_out: Heads, q: Heads, k: Heads, v: Heads, bias: Bias | None, *_: Tensor | None
 ) -> list[Tensor]:
     gradients = [_empty_heads(q) for _ in range(3)]
-    if bias is None:
-        return gradients
+    return gradients if bias is None else [*gradients, new_bias_gradient(q)]
+
+
+def new_bias_gradient(q: Heads) -> Float[Tensor, "batch groups heads length length"]:
     batch, rows, heads, length, _dim = q.shape
     wanted = PROGRAMS_TO_FILL_A_GPU // max(1, batch * heads * _blocks(q) ** 2)
     groups = max(1, min(wanted, rows // MIN_ROWS_PER_GROUP))
-    return [*gradients, q.new_empty(batch, groups, heads, length, length, dtype=torch.float32)]
+    return q.new_empty(batch, groups, heads, length, length, dtype=torch.float32)
 
 
 def _dense_channels(tensor: Heads) -> Heads:
@@ -124,34 +131,61 @@ def _operands(
     ]
 
 
-def _launch(name: str, q: Heads, programs: int, tensors: list[Tensor | None], *counts: int) -> None:
-    from openfold.ops.triton import kernels
-
+def _launch(
+    name: str, q: Heads, programs: int, tensors: list[Tensor | None], *scalars: float, dots: int
+) -> None:
     _, rows, heads, length, dim = q.shape
     allow_tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    # Triton launches on the current device, which need not be that of the tensors.
-    with torch.cuda.device(q.device) if q.is_cuda else nullcontext():
-        getattr(kernels, name)[(programs,)](
-            *(None if tensor is None else (tensor, tensor.stride()) for tensor in tensors),
-            *counts,
-            rows,
-            heads,
-            length,
-            DIM=dim,
-            WIDTH=max(SMALLEST_DOT, 1 << (dim - 1).bit_length()),
-            BLOCK=_block_size(q),
-            PRECISION="tf32" if allow_tf32 else "ieee",
-            num_warps=4,
-            num_stages=2,
-        )
+    launch(
+        f"kernels.{name}",
+        programs,
+        tensors,
+        *(*scalars, rows, heads, length),
+        flops=dots * 2 * q.numel() * length,
+        DIM=dim,
+        WIDTH=max(SMALLEST_DOT, 1 << (dim - 1).bit_length()),
+        BLOCK=_block_size(q),
+        PRECISION="tf32" if allow_tf32 else "ieee",
+        num_warps=8 if name == "bias_gradient" else 4,  # it holds two more blocks of logits
+        num_stages=2,
+    )
+
+
+def fill_forward(
+    inputs: Inputs, gate: Heads | None, scale: float, out: Heads, log_total: PerQuery
+) -> None:
+    q = inputs[0]
+    programs = math.prod(q.shape[:3]) * _blocks(q)
+    _launch("forward", q, programs, [*_operands(*inputs), gate, out, log_total], scale, dots=2)
+
+
+def fill_backward(
+    inputs: Inputs,
+    gate: Heads | None,
+    scale: float,
+    saved: Sequence[Tensor],
+    results: Sequence[Tensor],
+    d_gate: Heads | None,
+) -> None:
+    """From (d_out, out, log_total), fill (d_q, d_k, d_v) and any partial sums of the bias."""
+    q, operands, (d_q, d_k, d_v, *partial_sums) = inputs[0], _operands(*inputs), results
+    d_out, out, log_total = _dense_channels(saved[0]), _dense_channels(saved[1]), saved[2]
+    baseline, d_ungated = torch.empty_like(log_total), None if gate is None else _empty_heads(q)
+    programs = math.prod(q.shape[:3]) * _blocks(q)
+    tensors = [*operands, d_out, log_total, baseline, out, d_q, gate, d_gate, d_ungated]
+    _launch("query_gradient", q, programs, tensors, scale, dots=3)
+    shared = [*operands, d_out if d_ungated is None else d_ungated, log_total, baseline]
+    _launch("key_value_gradient", q, programs, [*shared, d_k, d_v], scale, dots=4)
+    for d_bias in partial_sums:
+        programs = math.prod(d_bias.shape[:3]) * _blocks(q) ** 2
+        _launch("bias_gradient", q, programs, [*shared, d_bias], scale, d_bias.shape[1], dots=2)
 
 
 def _forward(
     q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None
 ) -> tuple[Heads, PerQuery]:
     out, log_total = _forward_results(q)
-    programs = math.prod(q.shape[:3]) * _blocks(q)
-    _launch("forward", q, programs, [*_operands(q, k, v, bias, mask), out, log_total])
+    fill_forward((q, k, v, bias, mask), None, 1.0, out, log_total)
     return out, log_total
 
 
@@ -166,18 +200,12 @@ def _backward(
     log_total: PerQuery,
 ) -> list[Tensor]:
     results = _backward_results(d_out, q, k, v, bias)
-    d_q, d_k, d_v = results[:3]
-    baseline = torch.empty_like(log_total)
-    shared = [*_operands(q, k, v, bias, mask), _dense_channels(d_out), log_total, baseline]
-    programs = math.prod(q.shape[:3]) * _blocks(q)
-    _launch("query_gradient", q, programs, [*shared, _dense_channels(out), d_q])
-    _launch("key_value_gradient", q, programs, [*shared, d_k, d_v])
-    if bias is not None:
-        d_bias = results[3]
-        programs = math.prod(d_bias.shape[:3]) * _blocks(q) ** 2
-        _launch("bias_gradient", q, programs, [*shared, d_bias], d_bias.shape[1])
+    fill_backward((q, k, v, bias, mask), None, 1.0, (d_out, out, log_total), results, None)
     return results
 
+
+# What each operator launches, for whoever counts kernels on fake tensors.
+IMPLEMENTATIONS: dict[str, Any] = {"attention_forward": _forward, "attention_backward": _backward}
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask"
 torch.library.define("openfold::attention_forward", f"({_INPUTS}) -> (Tensor, Tensor)")

@@ -1,8 +1,9 @@
 """Triton kernels for softmax(q k^T + bias) v, the core of Algorithms 7, 8, 13 and 14.
 
 The logits exist one block at a time. The forward pass keeps each query's log-sum-exp, from which
-the three backward kernels rebuild the weights. Every output element is written by one program, so
-there are no atomics and the gradients are reproducible.
+the three backward kernels rebuild the weights. `scale` multiplies q, and the sigmoid of `gate`, if
+one is given, the result. Every output element is written by one program, so there are no atomics
+and the gradients are reproducible.
 
 Each tensor comes with its strides. Indices are widened to 64 bits before they meet a stride,
 because the pair representation of a long chain has more than 2^31 elements. Grids have one axis,
@@ -81,8 +82,8 @@ def _logits(
 
 @triton.jit(do_not_specialize=["rows", "heads"])
 def forward(
-    q: Value, k: Value, v: Value, bias: Value, mask: Value, out: Value, log_total: Value,
-    rows: Value, heads: Value, length: Value,
+    q: Value, k: Value, v: Value, bias: Value, mask: Value, gate: Value, out: Value,
+    log_total: Value, scale: Value, rows: Value, heads: Value, length: Value,
     DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of queries against all keys, with a running softmax."""
@@ -96,7 +97,7 @@ def forward(
         keys = start + tl.arange(0, BLOCK).to(tl.int64)
         k_block = _load(k, where, keys, length, DIM, WIDTH)
         v_block = _load(v, where, keys, length, DIM, WIDTH)
-        products = tl.dot(q_block, tl.trans(k_block), input_precision=PRECISION)
+        products = tl.dot(q_block, tl.trans(k_block), input_precision=PRECISION) * scale
         logits = _logits(products, bias, mask, where, queries[:, None], keys[None, :], length)
         new_highest = tl.maximum(highest, tl.max(logits, 1))
         weights = tl.exp2(logits - new_highest[:, None])
@@ -107,7 +108,10 @@ def forward(
             weights.to(v_block.dtype), v_block, weighted * decay[:, None], input_precision=PRECISION
         )
     total = tl.where(total == 0.0, 1.0, total)  # every key masked: zero output, zero gradients
-    _store(out, where, queries, length, weighted / total[:, None], DIM)
+    weighted /= total[:, None]
+    if gate is not None:
+        weighted *= tl.sigmoid(_load(gate, where, queries, length, DIM, WIDTH).to(tl.float32))
+    _store(out, where, queries, length, weighted, DIM)
     tl.store(_at(log_total, where, queries), highest + tl.log2(total), mask=queries < length)
 
 
@@ -119,15 +123,23 @@ def _per_query(tensor: Value, where: Value, queries: Value, length: Value) -> Va
 @triton.jit(do_not_specialize=["rows", "heads"])
 def query_gradient(
     q: Value, k: Value, v: Value, bias: Value, mask: Value, d_out: Value, log_total: Value,
-    baseline: Value, out: Value, d_q: Value, rows: Value, heads: Value, length: Value,
+    baseline: Value, out: Value, d_q: Value, gate: Value, d_gate: Value, d_ungated: Value,
+    scale: Value, rows: Value, heads: Value, length: Value,
     DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also writes `baseline`, the term out . d_out of softmax's gradient, for the other two."""
+    """For the other two it also writes `baseline`, the term out . d_out of softmax's gradient,
+    which a gate does not change, and with a gate `d_ungated`, which is their `d_out`."""
     where, queries = _locate(rows, heads, length, BLOCK)
     q_block = _load(q, where, queries, length, DIM, WIDTH)
     d_out_block = _load(d_out, where, queries, length, DIM, WIDTH)
     out_block = _load(out, where, queries, length, DIM, WIDTH)
-    baselines = tl.sum(out_block.to(tl.float32) * d_out_block.to(tl.float32), 1)
+    along_out = out_block.to(tl.float32) * d_out_block.to(tl.float32)
+    baselines = tl.sum(along_out, 1)
+    if gate is not None:
+        opening = tl.sigmoid(_load(gate, where, queries, length, DIM, WIDTH).to(tl.float32))
+        _store(d_gate, where, queries, length, along_out * (1.0 - opening), DIM)
+        d_out_block = (d_out_block.to(tl.float32) * opening).to(q_block.dtype)
+        _store(d_ungated, where, queries, length, d_out_block, DIM)
     tl.store(_at(baseline, where, queries), baselines, mask=queries < length)
     log_totals = _per_query(log_total, where, queries, length)
     d_q_block = tl.full([BLOCK, WIDTH], 0.0, tl.float32)
@@ -135,20 +147,20 @@ def query_gradient(
         keys = start + tl.arange(0, BLOCK).to(tl.int64)
         k_block = _load(k, where, keys, length, DIM, WIDTH)
         v_block = _load(v, where, keys, length, DIM, WIDTH)
-        products = tl.dot(q_block, tl.trans(k_block), input_precision=PRECISION)
+        products = tl.dot(q_block, tl.trans(k_block), input_precision=PRECISION) * scale
         logits = _logits(products, bias, mask, where, queries[:, None], keys[None, :], length)
         d_weights = tl.dot(d_out_block, tl.trans(v_block), input_precision=PRECISION)
         d_logits = tl.exp2(logits - log_totals[:, None]) * (d_weights - baselines[:, None])
         d_q_block = tl.dot(
             d_logits.to(k_block.dtype), k_block, d_q_block, input_precision=PRECISION
         )
-    _store(d_q, where, queries, length, d_q_block, DIM)
+    _store(d_q, where, queries, length, d_q_block * scale, DIM)
 
 
 @triton.jit(do_not_specialize=["rows", "heads"])
 def key_value_gradient(
     q: Value, k: Value, v: Value, bias: Value, mask: Value, d_out: Value, log_total: Value,
-    baseline: Value, d_k: Value, d_v: Value, rows: Value, heads: Value, length: Value,
+    baseline: Value, d_k: Value, d_v: Value, scale: Value, rows: Value, heads: Value, length: Value,
     DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of keys against all queries. Blocks are [keys, queries], to spare transposes."""
@@ -161,7 +173,7 @@ def key_value_gradient(
         queries = start + tl.arange(0, BLOCK).to(tl.int64)
         q_block = _load(q, where, queries, length, DIM, WIDTH)
         d_out_block = _load(d_out, where, queries, length, DIM, WIDTH)
-        products = tl.dot(k_block, tl.trans(q_block), input_precision=PRECISION)
+        products = tl.dot(k_block, tl.trans(q_block), input_precision=PRECISION) * scale
         logits = _logits(products, bias, mask, where, queries[None, :], keys[:, None], length)
         weights = tl.exp2(logits - _per_query(log_total, where, queries, length)[None, :])
         d_v_block = tl.dot(
@@ -172,15 +184,16 @@ def key_value_gradient(
         d_k_block = tl.dot(
             d_logits.to(q_block.dtype), q_block, d_k_block, input_precision=PRECISION
         )
-    _store(d_k, where, keys, length, d_k_block, DIM)
+    _store(d_k, where, keys, length, d_k_block * scale, DIM)
     _store(d_v, where, keys, length, d_v_block, DIM)
 
 
 @triton.jit(do_not_specialize=["groups", "rows", "heads"])
 def bias_gradient(
     q: Value, k: Value, v: Value, bias: Value, mask: Value, d_out: Value, log_total: Value,
-    baseline: Value, d_bias: Value, groups: Value, rows: Value, heads: Value, length: Value,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+    baseline: Value, d_bias: Value, scale: Value, groups: Value, rows: Value, heads: Value,
+    length: Value, DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of `d_bias` [batch, groups, heads, length, length], summed over a group of rows."""
     blocks = (length + BLOCK - 1) // BLOCK
@@ -195,7 +208,8 @@ def bias_gradient(
         k_block = _load(k, where, keys, length, DIM, WIDTH)
         v_block = _load(v, where, keys, length, DIM, WIDTH)
         d_out_block = _load(d_out, where, queries, length, DIM, WIDTH)
-        products = tl.dot(q_block, tl.trans(k_block), input_precision=PRECISION) + bias_block
+        products = tl.dot(q_block, tl.trans(k_block), input_precision=PRECISION) * scale
+        products += bias_block
         logits = _logits(products, None, mask, where, queries[:, None], keys[None, :], length)
         weights = tl.exp2(logits - _per_query(log_total, where, queries, length)[:, None])
         d_weights = tl.dot(d_out_block, tl.trans(v_block), input_precision=PRECISION)

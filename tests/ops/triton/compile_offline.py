@@ -15,6 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from openfold.config import model_config
+from openfold.execution import routes
+from openfold.model.evoformer import EvoformerStack, ExtraMSAStack
+from openfold.ops import registry, steps
+from openfold.ops.policy import ExecutionPolicy, set_policy
 from openfold.ops.triton.attention import attention_backward, attention_forward
 
 
@@ -67,5 +72,24 @@ def main(capability, precision, dim, length, operands):
     print(json.dumps([describe(kernel) for kernel in compiled]))
 
 
+def whole_block(capability, precision, length, name):
+    """Every variant that the forward and backward pass of a stack's block launches."""
+    compiled = compile_instead_of_launching(int(capability))
+    steps._checked_steps = lambda wanted, place: steps.Steps._fields * (wanted == "triton")
+    registry._checked_backends = lambda op, wanted, place: ("portable",)
+    routes.find_fault = lambda *arguments: None  # nothing runs, so no check could pass
+    config, length = model_config("initial_training").model, int(length)
+    policy = ExecutionPolicy("triton", precision, keep_intermediates=True)
+    kind, settings = {
+        "evoformer": (EvoformerStack, config.evoformer_stack),
+        "extra": (ExtraMSAStack, config.extra_msa.extra_msa_stack),
+    }[name]
+    stack = kind(**settings.to_dict() | {"no_blocks": 1})
+    set_policy(stack, policy)
+    m, z = torch.zeros(1, 16, length, settings.c_m), torch.zeros(1, length, length, 128)
+    sum(x.sum() for x in stack.update(m, z.requires_grad_(), None, None)).backward()
+    print(json.dumps([describe(kernel) for kernel in {id(k): k for k in compiled}.values()]))
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    whole_block(*sys.argv[2:]) if sys.argv[1] == "block" else main(*sys.argv[1:])

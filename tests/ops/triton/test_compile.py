@@ -42,3 +42,19 @@ def test_kernels_compile(capability, precision, dim, length, operands):
         assert kernel["spilled_bytes"] <= 256, kernel
         # Tensor cores would round fp32 to TF32.
         assert kernel["tensor_cores"] == (precision != "float32"), kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["80 16 21 extra", "90 bf16 32 evoformer"])
+def test_the_kernels_of_whole_blocks_compile_without_spills(settings):
+    require_module("triton")
+    capability = int(settings.split()[0])
+    command = [sys.executable, "-m", "tests.ops.triton.compile_offline", "block", *settings.split()]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    kernels = json.loads(subprocess.check_output(command, env=environment, text=True))
+
+    pointwise = {"normalize", "normalize_backward", "combine", "combine_backward"}
+    assert {kernel["name"] for kernel in kernels} > pointwise | {"bias_gradient"}
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMIT[capability], kernel
+        assert not kernel["atomics"] and not kernel["spilled_bytes"], kernel

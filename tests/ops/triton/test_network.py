@@ -12,8 +12,12 @@ from tests.support import micro_config, randomize_, require_module
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def losses_and_gradient(backend, batches):
-    settings = {"globals.backend": backend, "globals.dropout": False}
+def losses_and_gradient(backend, batches, keep=False):
+    settings = {
+        "globals.backend": backend,
+        "globals.dropout": False,
+        "globals.keep_intermediates": keep,
+    }
     config = micro_config(
         train=False, overrides=settings | {"model.evoformer_stack.no_heads_pair": 1}
     )
@@ -27,14 +31,15 @@ def losses_and_gradient(backend, batches):
 
 
 @pytest.mark.slow
-def test_a_padded_batch_equals_its_samples_alone_on_the_reference():
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_padded_batch_equals_its_samples_alone_on_the_reference(keep):
     require_module("triton")
     torch.manual_seed(0)
     shapes = [Shape(5, 2, 3, 1, passes=1), Shape(3, 3, 2, 1, passes=1)]
     alone = [synthetic_batch(micro_config(), s, labels=True, device=DEVICE) for s in shapes]
     together = pad_and_stack([{name: x[0] for name, x in batch.items()} for batch in alone])
 
-    losses, gradients = losses_and_gradient("triton", [together])
+    losses, gradients = losses_and_gradient("triton", [together], keep)
     expected_losses, expected = losses_and_gradient("reference", alone)
 
     torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)

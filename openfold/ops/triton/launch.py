@@ -1,0 +1,37 @@
+"""Starting a Triton kernel. On fake tensors it is announced instead, for whoever counts them."""
+
+import importlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+torch.library.define("openfold::kernel", "(Tensor[] operands, str name, int flops) -> ()")
+torch.library.register_fake("openfold::kernel", lambda operands, name, flops: None)
+
+
+def launch(
+    path: str,
+    programs: int,
+    tensors: Sequence[Tensor | None],
+    *scalars: Any,
+    flops: int = 0,
+    **constants: Any,
+) -> None:
+    """`path` is "module.kernel" in this folder. Each tensor is passed with its strides."""
+    operands = [tensor for tensor in tensors if tensor is not None]
+    module, _, name = path.partition(".")
+    if isinstance(operands[0], FakeTensor):
+        torch.ops.openfold.kernel(operands, name, flops)
+        return
+    kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    # Triton launches on the current device, which need not be that of the tensors.
+    with torch.cuda.device(operands[0].device) if operands[0].is_cuda else nullcontext():
+        kernel[(programs,)](
+            *(None if tensor is None else (tensor, tensor.stride()) for tensor in tensors),
+            *scalars,
+            **constants,
+        )
