@@ -69,8 +69,12 @@ def _global_settings(link: _Linked) -> Settings:
         # With "auto", training does so on a GPU that has the memory.
         "keep_intermediates": or_auto(choice("auto", among=(True, False))),
         "offload_activations": False,  # keep the checkpointed blocks' inputs on the host
-        "compile": False,  # torch.compile for each block
+        "compile": False,  # torch.compile for the blocks, embedders, structure module and losses
+        "cuda_graphs": False,  # training on a GPU replays what is compiled as CUDA graphs
         "autotune": False,  # pick tile sizes by timing; runs no longer repeat exactly
+        # NVIDIA's kernels for the triangle layers, if cuequivariance-torch is installed.
+        "use_cuequivariance_attention": False,
+        "use_cuequivariance_multiplicative_update": False,
         # Upstream's kernel switches. Each maps to the nearest back end.
         "use_lma": False,
         "use_flash": False,
@@ -541,6 +545,8 @@ def _defaults(declared: Any, links: dict[Setting, FieldReference]) -> Any:
     setting = as_setting(declared)
     if setting.is_linked:
         return links.setdefault(setting, FieldReference(setting.default))
+    if setting.default == AUTO:  # or the config would hold it to being a string
+        return FieldReference(AUTO, field_type=object)
     return setting.default
 
 

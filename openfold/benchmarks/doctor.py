@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from openfold.training.ranks.hardware import best_precision
 _PACKAGES = {
     "deepspeed": "sharded training",
     "triton": "fused kernels on GPUs",
+    "cuequivariance-torch": "NVIDIA's triangle kernels",
     "openmm": "relaxation",
     "pdbfixer": "relaxation",
     "tensorboard": "--tensorboard",
@@ -55,6 +57,21 @@ def _fusions(model: AlphaFold, place: Place) -> tuple[str, bool]:
     return "ok" + "".join(f"; some are off, as {reason}" for reason in reasons[:1]), False
 
 
+def _one_block_model() -> AlphaFold:
+    config = model_config("initial_training")
+    config.globals.backend, config.model.evoformer_stack.no_blocks = "auto", 1
+    with torch.device("meta"):
+        return AlphaFold(config)
+
+
+def faults_in(device: torch.device, precision: str) -> dict[str, str | None]:
+    """For each back end that can run on a device, and for the fusions, what is wrong."""
+    place = Place(device, COMPUTE_DTYPES[precision])
+    faults = {name: _first_fault(name, place) for name in registry.backends_on("attention", device)}
+    state, fails = _fusions(_one_block_model(), place)
+    return faults | {"fusions": state.removeprefix("FAILED: ") if fails else None}
+
+
 def _check_device(name: str, device: torch.device) -> bool:
     """Print the state of each back end and of the fusions in each precision."""
     default, failed = best_precision(device.type), set()
@@ -70,10 +87,7 @@ def _check_device(name: str, device: torch.device) -> bool:
             state = f"FAILED: {fault}" if fault else "ok"
             print(f"  {backend:<9}{precision:<5}{state}", flush=True)
             failed |= {precision} if fault else set()
-    config = model_config("initial_training")
-    config.globals.backend, config.model.evoformer_stack.no_blocks = "auto", 1
-    with torch.device("meta"):
-        model = AlphaFold(config)
+    model = _one_block_model()
     for precision, dtype in COMPUTE_DTYPES.items():
         state, fails = _fusions(model, Place(device, dtype))
         print(f"  {'fusions':<9}{precision:<5}{state}", flush=True)
@@ -81,25 +95,37 @@ def _check_device(name: str, device: torch.device) -> bool:
     return not failed & {"32", default}
 
 
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def _package_lines() -> Iterator[str]:
     for name, purpose in _PACKAGES.items():
-        try:
-            state = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            state = f"missing: pip install {name}"
-        yield f"  {name:<14}{state} (for {purpose})"
+        yield f"  {name:<22}{_version(name) or f'missing: pip install {name}'} (for {purpose})"
 
 
 def _program_lines() -> Iterator[str]:
     for name, package in _PROGRAMS.items():
-        yield f"  {name:<14}{shutil.which(name) or f'missing: install {package}'}"
+        yield f"  {name:<22}{shutil.which(name) or f'missing: install {package}'}"
+
+
+def versions() -> str:
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    torch_version = f"torch {torch.__version__} ({cuda})"
+    return f"OpenFold {__version__}, Python {platform.python_version()}, {torch_version}"
+
+
+def machine() -> dict[str, Any]:
+    packages = {name: _version(name) for name in _PACKAGES}
+    return {"versions": versions(), "devices": list(_devices()), "packages": packages}
 
 
 def examine() -> bool:
     """Print the findings, and say whether every device is sound."""
-    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-    versions = f"Python {platform.python_version()}, torch {torch.__version__} ({cuda})"
-    print(f"OpenFold {__version__}, {versions}")
+    print(versions())
     if torch.version.cuda and not torch.cuda.is_available():
         print("torch sees no GPU: check the driver (nvidia-smi) and CUDA_VISIBLE_DEVICES.")
     sound = [_check_device(name, device) for name, device in _devices().items()]

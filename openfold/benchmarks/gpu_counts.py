@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from openfold.benchmarks.case import PEER, Case
-from openfold.benchmarks.workloads import peer_stack
+from openfold.benchmarks.workloads import config_for, peer_stack, training_step
 from openfold.config import model_config
 from openfold.execution.stacks import run_block
 from openfold.losses import tiles as loss_tiles
@@ -82,18 +82,25 @@ class LaunchCounter(FakeMeter):
         if func.namespace == "openfold" and func.overloadpacket.__name__ in IMPLEMENTATIONS:
             with self:  # its kernels, each with its own operands
                 return IMPLEMENTATIONS[func.overloadpacket.__name__](*args)
+        if func is torch.ops.aten._local_scalar_dense.default:  # it has no value, and any will do
+            return 1.0
         out = super().run(func, args, kwargs)
         self.launches += _launches(func, args, kwargs, out)
         return out
 
 
+class _SharedFakeMode(FakeTensorMode):
+    def __deepcopy__(self, memo: Any) -> "_SharedFakeMode":
+        return self  # The weight average copies the network. A copy would free its pointers twice.
+
+
 @contextmanager
-def _as_on_a_gpu(network: nn.Module) -> Iterator[None]:
+def as_on_a_gpu(network: nn.Module) -> Iterator[None]:
     """Fake CUDA tensors need a CUDA build, so fake CPU tensors take the GPU's branches."""
     pairs, loss_tiles.CPU_PAIRS = loss_tiles.CPU_PAIRS, loss_tiles.ACCELERATOR_PAIRS
     FakeTensor.is_cpu = False  # type: ignore[misc]
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with _SharedFakeMode(allow_non_fake_inputs=True):
             make_fake_(network)
             yield
     finally:
@@ -115,7 +122,7 @@ def count_block(case: Case, train: bool, recompute: bool, keep: bool = True) -> 
         stack: Any = peer_stack(case, settings, policy) if is_peer else EvoformerStack(**settings)
     block = stack.blocks[0]
     set_policy(block, policy)
-    with _as_on_a_gpu(block), torch.set_grad_enabled(train):
+    with as_on_a_gpu(block), torch.set_grad_enabled(train):
         shapes = [
             (1, case.rows, case.residues, settings.c_m),
             (1, *[case.residues] * 2, settings.c_z),
@@ -144,12 +151,27 @@ def count_step(case: Case) -> list[Launch]:
     with torch.device("meta"):
         model = AlphaFold(config)
     set_policy(model, _policy(case, keep=True))
-    with _as_on_a_gpu(model):
+    with as_on_a_gpu(model):
         shape = Shape.largest(config, "train", case.residues)
         batch = synthetic_batch(config, shape, labels=True)
         with LaunchCounter() as counter:
             Objective(model, config)(batch)[0].backward()
     return counter.launches
+
+
+def count_calls(case: Case, recompute: bool) -> int:
+    """Calls into torch, views too, and kernels of ours in `benchmark step`, with its update."""
+    config = config_for(case)
+    with torch.device("meta"):
+        model = AlphaFold(config)
+    policy = replace(_policy(case, keep=True), precision=case.precision)
+    set_policy(model, replace(policy, blocks_per_ckpt=1 if recompute else None))
+    with as_on_a_gpu(model):
+        step = training_step(model, config, update=True)
+        batch = synthetic_batch(config, Shape.largest(config, "train", case.residues), labels=True)
+        with LaunchCounter() as counter:
+            step(batch)
+    return counter.calls
 
 
 def totals(launches: list[Launch]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from openfold.benchmarks import compare
 from openfold.benchmarks.case import BENCHMARKS, PEER, PEER_INSTALL, Benchmark, Case, Options
 from openfold.benchmarks.compare import Row
 from openfold.benchmarks.data.run import run_data_benchmark
-from openfold.benchmarks.gpu_counts import gpu_counts
+from openfold.benchmarks.gpu_counts import count_calls, gpu_counts
 from openfold.errors import InputError
 from openfold.files import write_json
 from openfold.memory.capacity import format_bytes
@@ -70,7 +70,16 @@ def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
         return [row | {"residues": c.residues} for c in cases for row in gpu_counts(c, has_peer)]
     if name == "calls":
         tile_bytes = options.tile_bytes or GPU_TILE_BYTES
-        return compare.count_calls([replace(case, tile_bytes=tile_bytes) for case in cases])
+        levels = {"nothing recomputed": False, "checkpointed": True}
+        return compare.count_calls([replace(case, tile_bytes=tile_bytes) for case in cases]) + [
+            {
+                "name": f"a GPU's path, {level}",
+                "residues": c.residues,
+                "aten_calls": count_calls(c, on),
+            }
+            for c in cases
+            for level, on in levels.items()
+        ]
     if name in ("scaling", "plan"):
         return (compare.memory_growth if name == "scaling" else compare.check_plan)(cases)
     rows = []

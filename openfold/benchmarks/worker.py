@@ -31,7 +31,7 @@ def start(case: Case) -> None:
 _run_of = cache(workloads.build)
 
 
-def _timed(run: Callable[[], object], device: str) -> float:
+def timed(run: Callable[[], object], device: str) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     began = time.perf_counter()
@@ -41,7 +41,7 @@ def _timed(run: Callable[[], object], device: str) -> float:
 
 
 def seconds(case: Case) -> float:
-    return _timed(_run_of(case), case.device)
+    return timed(_run_of(case), case.device)
 
 
 def peak_bytes(case: Case) -> int:
@@ -70,7 +70,7 @@ def matmul_ceiling(case: Case) -> float:
     """FLOP/s of a large square `torch.mm`, at its best of five."""
     size = _MATMUL_SIZE[case.device]
     x = torch.randn(size, size, device=case.device, dtype=COMPUTE_DTYPES[case.precision])
-    return 2 * size**3 / min(_timed(partial(torch.mm, x, x), case.device) for _ in range(5))
+    return 2 * size**3 / min(timed(partial(torch.mm, x, x), case.device) for _ in range(5))
 
 
 def planned_and_real(case: Case) -> tuple[int, int]:

@@ -62,7 +62,7 @@ def build(case: Case, update: bool = True) -> Run:
     if case.work in ("block", "stack", "inference"):
         return _evoformer_run(case, config)
     with torch.device(case.device):
-        model = _randomize_(AlphaFold(config))
+        model = randomize_(AlphaFold(config))
     _set_up(model, case, policy_for(case, config))
     step = training_step(model, config, update)
     if case.work == "step":
@@ -113,7 +113,7 @@ def training_step(model: AlphaFold, config: ConfigDict, update: bool) -> Callabl
 
 
 @torch.no_grad()
-def _randomize_(model: Network) -> Network:
+def randomize_(model: Network) -> Network:
     """Random matrices, since those that start at zero would leave most gradients zero."""
     for parameter in model.parameters():
         if parameter.ndim > 1:
@@ -137,7 +137,7 @@ def _evoformer_run(case: Case, config: ConfigDict) -> Run:
         else:
             stack = EvoformerStack(**settings)
             _set_up(stack, case, policy)
-        _randomize_(stack).train(train)
+        randomize_(stack).train(train)
         m = torch.randn(1, case.rows, case.residues, settings.c_m, dtype=policy.compute_dtype)
         z = torch.randn(1, case.residues, case.residues, settings.c_z, dtype=m.dtype)
     rows, residues = (_mostly_ones(size).to(m) for size in m.shape[1:3])

@@ -12,9 +12,10 @@ from openfold.execution.independent import Independent
 from openfold.execution.layer import LAYER_OF_KIND, Declaration, Layer, Route, following, recomputed
 from openfold.execution.routes import route_of, say_why_not_fused
 from openfold.execution.tiles import run_in_tiles
-from openfold.ops.checking import Place, constant_when_compiled
+from openfold.ops.checking import Place
 from openfold.ops.fingerprint import see_through, unwrapped
 from openfold.ops.registry import REFERENCE
+from openfold.tracing import constant_when_compiled
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from openfold.execution.packing import current_store, using_store
 from openfold.ops.policy import PolicyModule
 
 
@@ -35,6 +36,7 @@ class Route(NamedTuple):
     reason: str | None = None  # why it is not fused
     inner: tuple[tuple[nn.Module, "Route"], ...] = ()
     hooks: tuple[tuple[dict[int, Any], dict[int, Any]], ...] = ()  # each table and its content
+    cuequivariance: bool = False  # its kernels take the place of the fusion's own
 
 
 class Layer(PolicyModule):
@@ -75,15 +77,16 @@ def _on_route(module: nn.Module, route: Route) -> Iterator[None]:
 
 
 def following(module: nn.Module, route: Route, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, run with `module` on this route and with the hooks that it had then.
+    """`function`, run with `module` on this route and with the hooks and weights that it had then.
 
     Recomputation must repeat the forward pass, even if a hook has been removed since.
     """
     if torch.compiler.is_compiling():
         return function
+    store = current_store()
 
     def run(*arguments: Any, **named: Any) -> Any:
-        with _on_route(module, route):
+        with _on_route(module, route), using_store(store):
             return function(*arguments, **named)
 
     return run

@@ -11,10 +11,11 @@ from openfold.execution.independent import METHODS, POSITIONS, Independent, call
 from openfold.execution.layer import LAYER_OF_KIND
 from openfold.execution.trials import on_trial
 from openfold.ops import checking
-from openfold.ops.checking import Place, Samples, constant_when_compiled
+from openfold.ops.checking import Place, Samples
 from openfold.ops.policy import ExecutionPolicy
 from openfold.ops.registry import REFERENCE
 from openfold.settings.legacy import say_once
+from openfold.tracing import constant_when_compiled
 
 _FEW, _LONGEST_CHECKED = 5, 512
 # An edit may round to fp32 on its way, or refuse double precision altogether.

@@ -53,6 +53,8 @@ def announce(model: nn.Module, policy: ExecutionPolicy, device: torch.device) ->
             f"{step} {'triton' if step in steps else 'portable'}" for step in Steps._fields
         ]
     layers = fusable_layers(model, place)
+    by_nvidia = dict.fromkeys(route.fusion for _, route in layers.values() if route.cuequivariance)
+    backends += [f"{name} cuequivariance" for name in by_nvidia]
     fused = sum(bool(route.fusion) for _, route in layers.values())
     count = f"{fused} of {len(layers)} layers fused" if layers else "no layer is fused"
     logger.info("Back ends %s: %s; %s.", place, ", ".join(backends), count)

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from openfold.execution.facts import HOOK_TABLES, Facts, detour, global_hooks
+from openfold.execution.fusions import cuequivariance
 from openfold.execution.fusions.blocks import FUSIONS
 from openfold.execution.fusions.fusion import Fusion, find_fault
 from openfold.execution.layer import Declaration, Observer, Route
@@ -112,7 +113,26 @@ class _Survey:
                 fusion = FUSIONS[declaration.fusion]
                 reason = edits[name] or self._fault(fusion, module, declaration, facts[name], route)
                 route = _with_verdict(route, module, declaration, forward, reason)
+                if self._takes_cuequivariance(module, declaration, facts[name], route):
+                    route = route._replace(cuequivariance=True)
         return route
+
+    def _takes_cuequivariance(
+        self, layer: Any, declaration: Declaration, facts: Facts, route: Route
+    ) -> bool:
+        adapter, place = cuequivariance.ADAPTERS.get(route.fusion or ""), self._place
+        if adapter is None or not (place.real and getattr(layer.policy, adapter.setting)):
+            return False
+        if (case := (adapter.setting, place, *facts.sizes)) not in _faults:
+            _faults[case] = (
+                cuequivariance.import_fault()
+                or adapter.limit(layer, place.dtype)
+                or find_fault(adapter.fusion, layer, declaration.function, route, "portable", place)
+            )
+        if fault := _faults[case]:
+            what = f"globals.{adapter.setting}: cuEquivariance cannot run {type(layer).__name__}"
+            refuse_or_warn(f"{what} {place}: {fault}.", layer.policy.backend)
+        return fault is None
 
     def _facts(self, module: nn.Module, declaration: Declaration) -> Facts:
         leaves = FUSIONS[declaration.fusion].leaves if declaration.fusion else ()

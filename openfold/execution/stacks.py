@@ -4,13 +4,14 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from openfold.execution.compiling import as_policy_says, replays_graphs
 from openfold.execution.fusions.blocks import FUSIONS
 from openfold.execution.layer import Route, following, observed, recomputed
 from openfold.execution.padding import State, without_padding
@@ -18,8 +19,7 @@ from openfold.execution.routes import route_of
 from openfold.ops.checking import Place
 from openfold.ops.policy import ExecutionPolicy
 
-# One graph for each kind of block, with and without gradients, for each shape.
-_COMPILED_VARIANTS = 256
+Step = tuple[Callable[..., State], bool]  # a block's call, and whether it may work in place
 
 
 def checkpointed_blocks(policy: ExecutionPolicy, blocks: int) -> int:
@@ -64,17 +64,6 @@ def _call_block(block: Any, recompute: bool, overwrite: bool, *tensors: Tensor) 
     return recomputed(block, block, *tensors) if recompute else block(*tensors)
 
 
-@cache
-def _compiled_call() -> Callable[..., State]:
-    """Blocks of one kind share a graph, because their parameters are inputs to it.
-
-    Sizes are fixed: symbolic ones make tracing several times slower, and tile loops pin them.
-    """
-    limits = torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, _COMPILED_VARIANTS)
-    return torch.compile(_call_block, dynamic=False)
-
-
 def run_block(block: nn.Module, *tensors: Tensor, recompute: bool) -> State:
     """One block, as a stack runs it."""
     route = route_of(block, Place.of(tensors[0]))
@@ -106,15 +95,22 @@ def run_stack(
 def _run_routed(
     blocks: Sequence[tuple[nn.Module, Route]], state: State, masks: State, policy: ExecutionPolicy
 ) -> State:
-    call = _compiled_call() if policy.compile else _call_block
+    steps: list[Step] = [
+        (
+            following(block, route, partial(as_policy_says(_call_block, policy, block), block)),
+            # A CUDA graph may not write into its inputs.
+            route.wholly_fused and not replays_graphs(policy, block),
+        )
+        for block, route in blocks
+    ]
 
-    def run(group: Sequence[tuple[nn.Module, Route]], recompute: bool, *tensors: Tensor) -> State:
+    def run(group: Sequence[Step], recompute: bool, *tensors: Tensor) -> State:
         is_ours = False  # nothing else refers to the tensors, so they may be overwritten
-        for block, route in group:
-            overwrite = route.wholly_fused and not torch.is_grad_enabled()
+        for call, may_overwrite in group:
+            overwrite = may_overwrite and not torch.is_grad_enabled()
             if overwrite and not is_ours:
                 tensors = tuple(x.clone() for x in tensors)
-            tensors = following(block, route, call)(block, recompute, overwrite, *tensors, *masks)
+            tensors = call(recompute, overwrite, *tensors, *masks)
             is_ours = overwrite
         return tensors
 
@@ -125,9 +121,9 @@ def _run_routed(
         storage = _HostOffload()
     with storage:
         for start in range(0, count, size):
-            group = blocks[start : min(start + size, count)]
+            group = steps[start : min(start + size, count)]
             if len(group) == 1:  # It checkpoints itself, in parts, which needs less in backward.
                 state = run(group, True, *state)
             else:
                 state = checkpoint(partial(run, group, False), *state, use_reentrant=False)
-    return run(blocks[count:], False, *state)
+    return run(steps[count:], False, *state)

@@ -42,6 +42,8 @@ def _row_bytes(layer: Any, declared: Independent, arguments: Mapping[str, Any], 
 
 def run_in_tiles(layer: Any, route: Route, declared: Independent, arguments: dict[str, Any]) -> Any:
     """Each tile keeps only its inputs for backward. A method that mixes the axis runs whole."""
+    if layer.policy.keep_intermediates and torch.is_grad_enabled() and declared.name in route.stock:
+        return declared.method(layer, **arguments)  # unedited, it is known to keep nothing of N³
     run = partial(recomputed, layer, partial(call_by_name, declared.method, layer, list(arguments)))
     names, total = declared.tiled_arguments(arguments)
     if total == 1:

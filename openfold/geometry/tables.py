@@ -1,9 +1,17 @@
 """Constant arrays that are copied to each device once."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from openfold.tracing import constant_when_compiled
+
+T = TypeVar("T")
 
 
 class Table:
@@ -16,17 +24,40 @@ class Table:
 
     def beside(self, tensor: Tensor) -> Tensor:
         """The whole table on `tensor`'s device. It is shared: do not write to it."""
-        # Fake and traced tensors can neither meet a real copy nor outlive their mode.
-        if type(tensor) is not Tensor or torch.compiler.is_compiling():
-            return torch.tensor(self._array, device=tensor.device)
-        copy = self._copies.get(tensor.device)
-        if copy is None:
-            # A copy first made during validation must later be usable by autograd.
-            with torch.inference_mode(False):
-                copy = torch.tensor(self._array, device=tensor.device)
-            if type(copy) is Tensor:
-                self._copies[tensor.device] = copy
-        return copy
+        # Fake tensors can neither meet a real copy nor outlive their mode.
+        is_real = torch.compiler.is_compiling() or type(tensor) is Tensor
+        if is_real and _has_copy(self, tensor.device):
+            return self._copies[tensor.device]
+        return torch.tensor(self._array, device=tensor.device)
 
     def __getitem__(self, index: Tensor) -> Tensor:
         return self.beside(index)[index.long()]
+
+
+@constant_when_compiled
+def _has_copy(table: Table, device: torch.device) -> bool:
+    """Make the device's copy, unless tensors are fake now."""
+    if device not in table._copies:
+        # A copy first made during validation must later be usable by autograd.
+        with torch.inference_mode(False):
+            copy = torch.tensor(table._array, device=device)
+        if type(copy) is Tensor:
+            table._copies[device] = copy
+    return device in table._copies
+
+
+def built_once(build: Callable[..., T]) -> Callable[..., T]:
+    """For tables that depend on settings. torch.compile would trace through `functools.cache`."""
+    built: dict[tuple[Any, ...], T] = {}
+
+    @constant_when_compiled
+    def provide(*settings: Any) -> None:
+        if settings not in built:
+            built[settings] = build(*settings)
+
+    @functools.wraps(build)
+    def look_up(*settings: Any) -> T:
+        provide(*settings)
+        return built[settings]
+
+    return look_up

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from openfold.tracing import constant_when_compiled
+
 
 def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for small matrices."""
@@ -18,12 +20,17 @@ def multiply_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix * vector.unsqueeze(-2)).sum(-1)
 
 
+@constant_when_compiled
+def _matmuls_round(on_cuda: bool) -> bool:
+    backend = torch.backends.cuda if on_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for large fp32 matrices, whatever the matmul precision settings are."""
-    backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         # The settings are global, so work round them rather than change them for other threads.
-        if backend.matmul.fp32_precision in ("tf32", "bf16"):
+        if _matmuls_round(a.is_cuda):
             return (a.double() @ b.double()).to(a.dtype)
         return a @ b
 

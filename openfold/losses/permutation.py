@@ -89,27 +89,32 @@ class _Matching:
         return self._of_residues(self.rows, copies)
 
 
+def _to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In one transfer, since each waits for the device. Double precision holds every value."""
+    message = torch.cat([x.double().flatten() for x in tensors.values()]).cpu()
+    parts = zip(tensors.items(), message.split([x.numel() for x in tensors.values()]), strict=True)
+    return {name: part.view(x.shape).to(x.dtype) for (name, x), part in parts}
+
+
 def _true_rows(atom37: Tensor, batch: Mapping[str, Tensor]) -> Int[Tensor, "*batch res"]:
     """The row of the whole true complex that labels each residue, or -1."""
-    if isinstance(atom37, FakeTensor):  # a memory plan has shapes, and no values to match
-        return torch.zeros_like(batch["asym_id"])
     cropped = {name: batch[name] for name in ("asym_id", "entity_id", "residue_index", "seq_mask")}
     cropped["predicted_ca"] = atom37[..., CA, :]
     whole = {name: batch[name] for name in ("gt_asym_id", "gt_entity_id", "gt_residue_index")}
     whole["true_ca"] = batch["gt_all_atom_positions"][..., CA, :]
     whole["true_ca_mask"] = batch["gt_all_atom_mask"][..., CA]
     axes = batch["asym_id"].ndim - 1
-    cropped, whole = (
-        {name: value.reshape(-1, *value.shape[axes:]).cpu() for name, value in part.items()}
-        for part in (cropped, whole)
-    )
+    on_host = _to_host({k: x.reshape(-1, *x.shape[axes:]) for k, x in (cropped | whole).items()})
+    if isinstance(atom37, FakeTensor):  # a memory plan has shapes, and no values to match
+        return torch.zeros_like(batch["asym_id"])
+    cropped, whole = ({name: on_host[name] for name in part} for part in (cropped, whole))
     rows = torch.full(cropped["asym_id"].shape, -1)
     for i, real in enumerate(cropped["seq_mask"] > 0):
         if real.any():
             sample = {name: value[i, real] for name, value in cropped.items()}
             sample |= {name: value[i] for name, value in whole.items()}
             rows[i, real] = _Matching(sample).best_rows()
-    return rows.reshape(batch["asym_id"].shape).to(atom37.device)
+    return rows.reshape(batch["asym_id"].shape).to(atom37.device, non_blocking=True)
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from openfold.losses.fape import fape_loss
 from openfold.losses.permutation import align_ground_truth
 from openfold.losses.violations import find_structural_violations, violation_loss
 from openfold.metrics.deviation import drmsd
+from openfold.tracing import constant_when_compiled
 
 # Each loss's name in the config, the output that it needs, and its function.
 _HEAD_LOSSES = {
@@ -127,18 +128,17 @@ class AlphaFoldLoss(nn.Module):
                     f"The loss {name!r} has shape {list(value.shape)}; it must give one value for "
                     f"each sample, {list(length.shape)}."
                 )
-        for name in set(self.config) - {*terms, *_NOT_ALWAYS_COMPUTED} if self.strict else ():
-            if isinstance(self.config[name], ConfigDict) and self.config[name].get("weight"):
-                raise InputError(
-                    f"loss.{name}.weight is not 0, but nothing computes that loss. Add it in "
-                    f"{__file__}, or pass it to train() in extra_losses."
-                )
+        if self.strict and (name := _weighted_in_vain(self, *terms)):
+            raise InputError(
+                f"loss.{name}.weight is not 0, but nothing computes that loss. Add it in "
+                f"{__file__}, or pass it to train() in extra_losses."
+            )
 
     def _head_terms(self, out: Mapping[str, Any], batch: Batch) -> dict[str, Tensor]:
         terms = {}
         for name, (logits, loss) in _HEAD_LOSSES.items():
             settings = self.config[name]
-            if logits in out and settings.get("enabled", True):
+            if logits in out and ("enabled" not in settings or settings.enabled):
                 terms[name] = loss(out, batch, settings, self.config.eps)
             elif settings.weight:
                 raise ValueError(f"loss.{name}.weight is above 0, but the model gave no {logits}")
@@ -172,3 +172,11 @@ class AlphaFoldLoss(nn.Module):
             settings.legacy_angle_stddev,
         )
         return violation_loss(violations, batch["atom14_atom_exists"], settings.average_clashes)
+
+
+@constant_when_compiled
+def _weighted_in_vain(loss: AlphaFoldLoss, *computed: str) -> str | None:
+    for name in set(loss.config) - {*computed, *_NOT_ALWAYS_COMPUTED}:
+        if isinstance(loss.config[name], ConfigDict) and loss.config[name].get("weight"):
+            return name
+    return None

@@ -1,6 +1,5 @@
 """Structural violations (supplement 1.9.11): peptide bonds, clashes and residue geometry."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from openfold.geometry.tables import Table
+from openfold.geometry.tables import Table, built_once
 from openfold.geometry.vectors import distances, masked_mean, norm, normalize, pair_mask
 from openfold.losses.clashes import between_residue_clashes
 from openfold.np import residue_constants as rc
@@ -18,7 +17,7 @@ _EPS = 1e-6
 _PEPTIDE_TERMS = ("bonds_c_n_loss_mean", "angles_ca_c_n_loss_mean", "angles_c_n_ca_loss_mean")
 
 
-@functools.cache
+@built_once
 def _peptide_geometry(legacy_angle_stddev: bool) -> Table:
     """[21, 3, 2]: mean and deviation of each of `_PEPTIDE_TERMS`, by the second residue's type."""
     lengths, deviations = rc.between_res_bond_length_c_n, rc.between_res_bond_length_stddev_c_n
@@ -34,7 +33,7 @@ def _peptide_geometry(legacy_angle_stddev: bool) -> Table:
     )
 
 
-@functools.cache
+@built_once
 def _distance_bounds(overlap_tolerance: float, tolerance_factor: float) -> tuple[Table, Table]:
     bounds = rc.make_atom14_dists_bounds(overlap_tolerance, tolerance_factor)
     return Table(bounds["lower_bound"]), Table(bounds["upper_bound"])

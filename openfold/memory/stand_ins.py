@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from openfold.execution.packing import sharing_weights
 from openfold.execution.report import edits_in
 from openfold.execution.stacks import run_block
 from openfold.memory.meters import TensorMeter, size_of, trainable_bytes
@@ -89,7 +90,8 @@ class _StandIn(PolicyModule):
         copies = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
         before = meter.live
         # These hooks hide the measurement from a checkpoint that may be open around it.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        with hidden, sharing_weights(self.policy):
             outputs = run_block(example, *copies, recompute=recompute)
         return meter.live - before - size_of(*outputs)
 

@@ -6,8 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from openfold.execution.compiling import compilable
 from openfold.metrics.confidence import compute_plddt, compute_predicted_aligned_error, compute_tm
 from openfold.model.primitives import LayerNorm, Linear
+from openfold.ops.policy import PolicyModule
 from openfold.ops.precision import without_autocast
 
 
@@ -32,7 +34,7 @@ class LinearHead(nn.Module):
         return self.linear(x)
 
 
-class AuxiliaryHeads(nn.Module):
+class AuxiliaryHeads(PolicyModule):
     """Built from `config.model.heads`. Logits feed losses, so they are computed in fp32."""
 
     def __init__(self, config: ConfigDict) -> None:
@@ -45,6 +47,7 @@ class AuxiliaryHeads(nn.Module):
         self.experimentally_resolved = LinearHead(resolved.c_s, resolved.c_out)
         self.tm = LinearHead(config.tm.c_z, config.tm.no_bins) if config.tm.enabled else None
 
+    @compilable
     def forward(self, outputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Read "msa", "pair", "single" and "sm", and for pTM "seq_mask" and "asym_id" if given."""
         pair = outputs["pair"].float()

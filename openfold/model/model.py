@@ -11,6 +11,8 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from openfold import features
+from openfold.execution.compiling import begin_replay, compilable, replays_graphs
+from openfold.execution.packing import sharing_weights
 from openfold.features import Batch
 from openfold.geometry.atoms import atom14_masks, atom14_to_atom37, pseudo_beta
 from openfold.geometry.vectors import distances, masked_mean, pair_mask
@@ -71,8 +73,10 @@ class AlphaFold(PolicyModule):
         """
         batch, batched = features.standardize(batch)
         features.validate(batch)
+        if replays_graphs(self.policy, self):
+            begin_replay(self)
         batch |= atom14_masks(batch["aatype"])
-        with compute_precision(self.policy, batch["aatype"].device):
+        with compute_precision(self.policy, batch["aatype"].device), sharing_weights(self.policy):
             outputs = self._recycle(batch)
             outputs["seq_mask"] = batch["seq_mask"]
             if self.is_multimer:
@@ -116,6 +120,7 @@ class AlphaFold(PolicyModule):
             mask.new_zeros((*mask.shape, rc.atom_type_num, 3)),
         )
 
+    @compilable
     def _embed(self, batch: Batch, previous: Recycled) -> tuple[Tensor, Tensor]:
         chains = None
         if self.is_multimer:
@@ -126,6 +131,10 @@ class AlphaFold(PolicyModule):
         beta, _ = pseudo_beta(batch["aatype"], previous.positions)
         row_update, z_update = self.recycling_embedder(previous.first_row, previous.pair, beta)
         return torch.cat([m[:, :1] + row_update[:, None], m[:, 1:]], 1), z + z_update
+
+    @compilable
+    def _embed_extra_msa(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        return self.extra_msa_embedder(_extra_msa_features(batch, dtype))
 
     def _trunk(self, batch: Batch, previous: Recycled) -> Trunk:
         residues = batch["seq_mask"]
@@ -139,12 +148,13 @@ class AlphaFold(PolicyModule):
                 m, msa_mask = torch.cat([m, rows[0]], 1), torch.cat([msa_mask, rows[1]], 1)
             del update, rows
         if self.config.model.extra_msa.enabled:
-            extra = self.extra_msa_embedder(_extra_msa_features(batch, m.dtype))
+            extra = self._embed_extra_msa(batch, m.dtype)
             z = self.extra_msa_stack(extra, z, batch["extra_msa_mask"] * residues[:, None], pairs)
             del extra
         m, z, s = self.evoformer(m, z, msa_mask=msa_mask, pair_mask=pairs)
         return Trunk(m[:, :clusters], z, s)
 
+    @compilable
     def _structure(self, trunk: Trunk, batch: Batch) -> dict[str, Any]:
         outputs: dict[str, Any] = {
             "msa": trunk.msa,

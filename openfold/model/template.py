@@ -8,6 +8,7 @@ from jaxtyping import Float, Shaped
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from openfold.execution.compiling import compilable
 from openfold.execution.declarations import independent
 from openfold.model import template_features as features
 from openfold.model.attention import AttentionProjections
@@ -168,6 +169,11 @@ class TemplateEmbedder(PolicyModule):
         slots = zip(*(tensor.split(1, 1) for tensor in atoms), strict=True)
         return torch.cat([embed(TemplateAtoms(*slot)) for slot in slots], 1)
 
+    @compilable
+    def _embed_pairs(self, atoms: TemplateAtoms, *context: Tensor) -> TemplatePairs:
+        geometry = features.pair_geometry(atoms, self.config)
+        return self.template_pair_embedder(geometry, atoms.aatype, *context)
+
     def forward(
         self, batch: Mapping[str, Tensor], z: Pair, pair_mask: PairMask
     ) -> tuple[Pair, tuple[Tensor, Tensor] | None]:
@@ -176,12 +182,14 @@ class TemplateEmbedder(PolicyModule):
         context = (z, same_id(batch["asym_id"])) if self.is_multimer else ()
 
         def embed(some: TemplateAtoms) -> Tensor:
-            geometry = features.pair_geometry(some, self.config)
-            t = self.template_pair_embedder(geometry, some.aatype, *context)
-            del geometry
-            return self.template_pair_stack(t, pair_mask)
+            return self.template_pair_stack(self._embed_pairs(some, *context), pair_mask)
 
-        t = self._per_template(embed, atoms, z)
+        return self._merge(self._per_template(embed, atoms, z), z, atoms, batch)
+
+    @compilable
+    def _merge(
+        self, t: TemplatePairs, z: Pair, atoms: TemplateAtoms, batch: Mapping[str, Tensor]
+    ) -> tuple[Pair, tuple[Tensor, Tensor] | None]:
         if self.is_multimer:
             # The released weights count the blank slots too.
             update = self.linear_t(t.mean(1).relu())

@@ -55,12 +55,6 @@ class Place(NamedTuple):
 EXACT = Place(torch.device("cpu"), torch.float64)
 
 
-def constant_when_compiled(function: Callable[..., T]) -> Callable[..., T]:
-    """`torch.compiler.assume_constant_result`, without the seconds that its import takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
 class Samples:
     """Random tensors that have the same values in every precision and on every device."""
 

@@ -64,7 +64,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a.float(), b.float()).to(a.dtype)
     if _goes_through_onednn(a, b):
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    return a @ b
+    return torch.bmm(a, b) if a.ndim == b.ndim == 3 and len(a) == len(b) else a @ b
 
 
 def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:

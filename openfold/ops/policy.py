@@ -11,6 +11,11 @@ from openfold.settings.legacy import say_once
 
 COMPUTE_DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
 LEAN_TILE_BYTES = 16 << 20
+_SWITCHES = (
+    "cuda_graphs",
+    "use_cuequivariance_attention",
+    "use_cuequivariance_multiplicative_update",
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class ExecutionPolicy:
     first_tiles_only: bool = False
     # Fused sublayers run whole and keep all but the attention's logits for backward.
     keep_intermediates: bool = False
+    cuda_graphs: bool = False
+    use_cuequivariance_attention: bool = False
+    use_cuequivariance_multiplicative_update: bool = False
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -57,6 +65,7 @@ class ExecutionPolicy:
             compile=settings.compile,
             autotune=settings.autotune,
             keep_intermediates=settings.get("keep_intermediates") is True,
+            **{name: settings.get(name, False) for name in _SWITCHES},
         )
 
 
@@ -80,6 +89,12 @@ class PolicyModule(nn.Module):
     """A module that follows an execution policy."""
 
     policy: ExecutionPolicy = ExecutionPolicy()
+
+
+def policy_of(model: nn.Module) -> ExecutionPolicy:
+    """That of its outermost module that has one."""
+    owners = (module for module in model.modules() if isinstance(module, PolicyModule))
+    return next(owners, PolicyModule).policy
 
 
 def set_policy(model: nn.Module, policy: ExecutionPolicy) -> None:

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from openfold.errors import InputError
 from openfold.ops import attention, fingerprint
-from openfold.ops.checking import Place, Samples, constant_when_compiled, disagreement, isolated
+from openfold.ops.checking import Place, Samples, disagreement, isolated
 from openfold.ops.policy import ExecutionPolicy
 from openfold.ops.portable import products
 from openfold.ops.portable.layer_norm import Affine, layer_norm
 from openfold.settings.legacy import say_once
+from openfold.tracing import constant_when_compiled
 
 REFERENCE = "reference"
 
@@ -112,6 +113,12 @@ def usable_backends(op: str, wanted: str, *place: Any) -> tuple[str, ...]:
 
 def backend_in_use(op: str, wanted: str, place: Place) -> str:
     return next(iter(usable_backends(op, wanted, *place)), REFERENCE)
+
+
+def backends_on(op: str, device: torch.device) -> list[str]:
+    """Those that are meant for a device and have what they need there."""
+    kinds = BACKENDS[op].items()
+    return [n for n, b in kinds if b.device_type in (None, device.type) and not b.lacks(device)]
 
 
 def preferred_backend(device_type: str) -> str:

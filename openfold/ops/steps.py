@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from openfold.ops.attention import triton_lacks
-from openfold.ops.checking import Place, Samples, constant_when_compiled, disagreement, isolated
+from openfold.ops.checking import Place, Samples, disagreement, isolated
 from openfold.ops.portable import steps as portable
 from openfold.ops.portable.layer_norm import Affine
-from openfold.ops.portable.steps import Factors, Heads
+from openfold.ops.portable.steps import Factors, Heads, new_rows
 from openfold.ops.precision import at_least_fp32
 from openfold.ops.registry import refuse_or_warn
 from openfold.ops.triton import gated_attention, pointwise
+from openfold.tracing import constant_when_compiled
 
 
 class Steps(NamedTuple):
@@ -35,24 +36,25 @@ def _normalize(own: ModuleType, new: Samples, channels: int, order: tuple[int, .
     x, d_out, carried = (new.constant(2, 2, 35, channels, shift=0.5) for _ in range(3))
     x = _stored_in(order, x)
     norm = Affine(*(new.constant(channels).to(at_least_fp32(x.dtype)) for _ in range(2)))
-    d_x, sums = own.normalize_backward(d_out, x, norm, 1e-5, carried)
+    d_x, sums = own.normalize_backward(d_out.flatten(0, -2), x, norm, 1e-5, carried)
     return [own.normalize(x, norm, 1e-5), d_x, *sums]
 
 
 def _combine(own: ModuleType, new: Samples, gated: bool, order: tuple[int, ...]) -> list[Any]:
-    x, update, other, d_out = (new.constant(2, 2, 67, 72) for _ in range(4))
+    x, d_out = (new.constant(2, 2, 67, 72) for _ in range(2))
+    update, other = new.constant(2 * 2 * 67, 2 * 72).chunk(2, -1)
     draws = new.constant(2, 1, 67, 72).to(at_least_fp32(x.dtype)).sigmoid()
     factors = Factors(other, new.mask(2, 2, 67), draws, rate=0.5, scale=0.5)
     factors = factors if gated else Factors(active=other)
-    out, d_update, d_gate = _stored_in(order, x), x.clone(), x.clone() if gated else None
+    out, d_update, d_gate = _stored_in(order, x), new_rows(x), new_rows(x) if gated else None
     own.combine(out, x, update, factors)
     sums = own.combine_backward(_stored_in(order, d_out), d_update, d_gate, update, factors)
-    return [out, d_update, d_gate, *sums]
+    return [out, d_update, d_gate, *sums.chunk(1 + gated)]
 
 
 def _attend(own: ModuleType, new: Samples, dim: int, length: int, biased: bool) -> list[Any]:
     heads, mask = Heads(2, dim**-0.5, 1), new.mask(1, 2, length)
-    projected, d_gated = new.constant(1, 2, length, 8 * dim), new.constant(1, 2, length, 2 * dim)
+    projected, d_gated = new.constant(1, 2, length, 8 * dim), new.constant(2 * length, 2 * dim)
     inputs = projected, new.constant(1, 1, 2, length, length) if biased else None, mask
     gated, saved = own.gated_attention(*inputs, heads)
     d_projected, d_bias = own.gated_attention_backward(d_gated, *inputs, gated, saved, heads)

@@ -66,7 +66,7 @@ def reach_verdict(
     norm, sums, statuses = ranks.sum_(message).cpu().split([part.numel() for part in parts])
 
     totals = as_totals(values, sums.tolist())
-    signals, due, skipped, waits, peaks = statuses.view_as(by_rank).tolist()
+    signals, due, skipped, waits, peaks = statuses.view(by_rank.shape).tolist()
     return Verdict(
         totals=totals,
         loss_is_finite=totals["loss"][1] == len(values["loss"]) * ranks.world_size,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from openfold.data.collate import CompactBatch
 from openfold.data.expand import expand
 from openfold.errors import InputError
+from openfold.training.compile_check import CompileCheck
 from openfold.training.guard import RankStatus, Verdict, reach_verdict
 from openfold.training.objective import SampleValues, dropout_seed, seed_device
 from openfold.training.optimizers.ema import WeightAverage
@@ -98,6 +99,7 @@ class AlphaFoldModule(pl.LightningModule):
         self.last_step = options.last_step(setup.global_batch_size)
         self.schedule = Schedule.from_config(self.config.optimizer)
         self.scaler = LossScaler(self.config.loss_scaler, self.config.globals.precision)
+        self.compile_check = CompileCheck(strategy.objective)
         self.progress = Progress()
         self.since_last_log, self.this_epoch = Tally(), Tally()
         self.stop_request = stop_request
@@ -145,6 +147,7 @@ class AlphaFoldModule(pl.LightningModule):
 
         for index, compact in enumerate(data.micro_batches):
             batch, last = expand(compact.to(device), self.config), index == len(seeds) - 1
+            self.compile_check.before_step(batch, seeds[index], scale)
             seed_device(seeds[index], device)
             loss, sample_values = strategy.forward(batch, last=last)
             self._tell_callbacks("on_before_backward", loss)

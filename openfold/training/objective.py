@@ -9,10 +9,12 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from openfold.errors import InputError
+from openfold.execution.compiling import as_policy_says, replays_graphs
 from openfold.features import Batch, select_pass
 from openfold.losses.permutation import align_ground_truth
 from openfold.losses.total import AlphaFoldLoss, Loss
 from openfold.metrics.summary import structure_metrics
+from openfold.ops.policy import ExecutionPolicy, policy_of
 
 SampleValues = dict[str, Float[Tensor, " batch"]]
 
@@ -25,14 +27,24 @@ class Objective(nn.Module):
         self.model = model
         self.loss = AlphaFoldLoss(config.loss, extra_losses)
 
+    @property
+    def policy(self) -> ExecutionPolicy:
+        return policy_of(self.model)
+
     def forward(self, batch: Batch) -> tuple[Tensor, SampleValues]:
         """The batch's mean loss, and each sample's losses and metrics without a graph."""
         values, _ = self.score(self.model(batch), batch, superpose=False)
+        if replays_graphs(self.policy, self.model):  # the next micro-batch would overwrite them
+            values = {name: value.clone() for name, value in values.items()}
         return values["loss"].mean(), {name: value.detach() for name, value in values.items()}
 
     def score(self, out: dict, batch: Batch, *, superpose: bool) -> tuple[SampleValues, Batch]:
         """Each sample's losses and metrics, and the labels that they were measured against."""
         labels = align_ground_truth(out, select_pass(batch, -1))
+        measure = as_policy_says(Objective._measure, self.policy, self.model)
+        return measure(self, out, labels, superpose), labels
+
+    def _measure(self, out: dict, labels: Batch, superpose: bool) -> SampleValues:
         losses = self.loss.per_sample(out, labels)
         with torch.no_grad():
             metrics = structure_metrics(
@@ -43,7 +55,7 @@ class Objective(nn.Module):
             )
         if taken := self.loss.extra.keys() & metrics.keys():
             raise InputError(f"The extra loss {taken.pop()!r} has the name of a metric.")
-        return losses | metrics, labels
+        return losses | metrics
 
 
 def dropout_seed(seed: int, step: int, slot: int) -> int:

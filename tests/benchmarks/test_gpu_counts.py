@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from openfold.benchmarks.case import Case
-from openfold.benchmarks.gpu_counts import Launch, LaunchCounter, count_block, count_step, totals
+from openfold.benchmarks.gpu_counts import Launch, LaunchCounter, count_block, count_calls, count_step, totals
 from openfold.ops.triton.attention import attention_forward
 
 BLOCK = Case("block", residues=256, rows=128, blocks=1, precision="bf16", device="cpu", threads=1)
@@ -49,3 +49,9 @@ def test_every_stack_of_a_step_takes_the_whole_kernels():
     assert names.count("triton query_gradient") == 4 + 3 * 4 + 2 * 2
     assert names.count("triton forward") == 4 * names.count("triton query_gradient")
     assert "native_layer_norm" in names and "is_cpu" not in vars(FakeTensor)
+
+
+@pytest.mark.slow
+def test_the_calls_of_a_step_stay_under_their_ceiling():
+    case = replace(BLOCK, work="step", residues=64, rows=32, blocks=4, precision="32")
+    assert 8_000 < count_calls(case, recompute=False) <= 12_000

@@ -92,10 +92,10 @@ def test_triton_is_refused_on_a_cpu(monkeypatch):
 def test_a_kernel_that_does_not_build_gives_a_reason(
     monkeypatch, caplog, interpreter, as_on_a_gpu, error, reason
 ):
-    def fail(*args):
+    def fail(*args, **named):
         raise error
 
-    monkeypatch.setattr(triton_core, "_launch", fail)
+    monkeypatch.setattr(triton_core, "launch", fail)
     assert resolve_backend("auto", CPU, torch.float32) == "portable"
     assert reason in caplog.text
 

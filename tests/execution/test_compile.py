@@ -1,13 +1,39 @@
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 
-from openfold.execution import stacks
+from openfold.execution import compiling, stacks
+from openfold.memory.synthetic import Shape, synthetic_batch
 from openfold.model.model import AlphaFold
 from openfold.model.pair_transition import PairTransition
 from openfold.ops.policy import set_policy
+from openfold.training.objective import Objective
 from tests.support import micro_config, randomize_
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Traces forward and backward as --compile does, leaving out only the code generation.
+
+    It gives the name of the function that each graph is of. A graph break is an error.
+    """
+    traced = []
+
+    @cache
+    def compiled(function, cuda_graphs):
+        def note(graph, inputs):
+            traced.append(function.__name__)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        return torch.compile(function, backend=note, fullgraph=True, dynamic=False)
+
+    monkeypatch.setattr(compiling, "_compiled", compiled)
+    monkeypatch.setattr(compiling, "_failed", set())
+    monkeypatch.setattr(compiling, "say_once", pytest.fail)
+    torch._dynamo.reset()
+    return traced
 
 
 @pytest.mark.slow
@@ -15,17 +41,7 @@ from tests.support import micro_config, randomize_
     ("stack_name", "edited", "keep"),
     [("evoformer", False, True), ("extra_msa_stack", False, False), ("evoformer", True, False)],
 )
-def test_blocks_share_one_unbroken_graph(stack_name, edited, keep, monkeypatch):
-    """Traces forward and backward as --compile does, leaving out only the code generation."""
-    graphs = []
-
-    def count_graphs(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    compiled = torch.compile(stacks._call_block, backend=count_graphs, fullgraph=True)
-    monkeypatch.setattr(stacks, "_compiled_call", lambda: compiled)
-    torch._dynamo.reset()
+def test_blocks_share_one_unbroken_graph(stack_name, edited, keep, graphs):
     sizes = {"model.evoformer_stack.no_blocks": 3, "model.extra_msa.extra_msa_stack.no_blocks": 3}
     sizes |= {"globals.c_e": 16, "globals.keep_intermediates": keep}
     config = micro_config(overrides=sizes | {"globals.dropout": False})
@@ -45,6 +61,27 @@ def test_blocks_share_one_unbroken_graph(stack_name, edited, keep, monkeypatch):
 
     torch.testing.assert_close(results(True), results(False), atol=1e-4, rtol=1e-3)
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("multimer", [False, True])
+def test_the_rest_of_the_step_has_no_graph_break(multimer, graphs, monkeypatch):
+    monkeypatch.setattr(stacks, "as_policy_says", lambda function, *_: function)  # tested above
+    settings = {"data.common.max_recycling_iters": 0, "model.structure_module.no_blocks": 1}
+    settings |= {"loss.violation.weight": 1.0, "globals.cuda_graphs": True}
+    config = micro_config(multimer, overrides=settings)
+    objective = Objective(randomize_(AlphaFold(config)), config)
+    batch = synthetic_batch(config, Shape.largest(config, "train", 8), labels=True)
+
+    def results(compile):
+        set_policy(objective, replace(objective.policy, compile=compile))
+        torch.manual_seed(0)
+        loss, values = objective(batch)
+        return values, torch.autograd.grad(loss, [*objective.parameters()], materialize_grads=True)
+
+    torch.testing.assert_close(results(True), results(False), atol=1e-3, rtol=1e-3)
+    embedders = ["_embed", "_embed_pairs", "_merge", "_embed_extra_msa"]
+    assert graphs == [*embedders, "_structure", "forward", "_measure"]
 
 
 @pytest.mark.slow

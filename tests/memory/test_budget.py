@@ -24,6 +24,8 @@ def test_what_plainly_fits_is_not_traced(no_tracing):
     assert fit_training(model_config("tiny", train=True), 10**9, CPU).blocks_per_ckpt is None
     config = model_config("initial_training", train=True)
     config.globals.precision = "bf16"
+    assert fit_training(config, 400 * 10**9, GPU).keep_intermediates
+    config.globals.keep_intermediates = False
     assert fit_training(config, 35 * 10**9, GPU).blocks_per_ckpt is None
     assert fit_inference(config, 500, 15 * 10**9, GPU).tile_bytes is None
 

@@ -117,10 +117,10 @@ def test_a_missing_triton_is_named(monkeypatch, caplog, as_on_a_gpu):
 def test_a_kernel_that_does_not_build_leaves_the_fusions_on(
     monkeypatch, caplog, interpreter, as_on_a_gpu
 ):
-    def fail(*args):
+    def fail(*args, **named):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(triton_core, "_launch", fail)
+    monkeypatch.setattr(triton_core, "launch", fail)
     stack = stack_and_inputs()[0]
     announce(stack, stack.policy, CPU)
     assert "C compiler" in caplog.text and "attention portable" in caplog.text

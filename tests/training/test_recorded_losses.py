@@ -18,6 +18,9 @@ from tests.training.jobs import SETTINGS, train
 
 RECORDED = Path(__file__).with_name("recorded_losses.json")
 COLUMNS = ("loss", "fape", "distogram", "masked_msa", "grad_norm")
+# These draw no template torsion whose atoms are missing. As in AlphaFold, such an angle is made of
+# rounding errors, and so differs between CPUs.
+SEEDS = {"tiny": 1, "tiny_multimer": 3}
 DEEPER = {"model.evoformer_stack.no_blocks": 2, "data.train.subsample_templates": False}
 
 pytestmark = pytest.mark.skipif(
@@ -30,7 +33,7 @@ def columns_of_a_run(folder, preset, precision, settings):
     start = folder / "start.safetensors"
     save_weights(randomize_(AlphaFold(config)).state_dict(), config, start)
     flags = ["--resume_from_ckpt", start, "--resume_model_weights_only"]
-    flags += ["--max_steps", 4, "--batch_size", 2, "--seed", 3]
+    flags += ["--max_steps", 4, "--batch_size", 2, "--seed", SEEDS[preset]]
     run = train(
         folder / "run", *flags, preset=preset, precision=precision, settings=DEEPER | settings
     )

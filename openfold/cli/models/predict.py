@@ -190,7 +190,7 @@ def _answer_upstream_flags(args: argparse.Namespace) -> None:
     if args.preset:
         logger.warning("--preset is not needed: each --*_database_path that is given is searched.")
     if args.trace_model:
-        logger.warning("--trace_model has no effect; --set globals.compile=true compiles blocks.")
+        logger.warning("--trace_model has no effect; --set globals.compile=true compiles.")
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def _add_logging_arguments(group: Any) -> None:
 
 
 def _add_execution_arguments(group: Any) -> None:
-    group.add_argument("--compile", action="store_const", const=True, help="compile each block")
+    group.add_argument("--compile", action="store_const", const=True, help="use torch.compile")
     add_switch(group, "--benchmark", help="choose tile sizes by timing; runs no longer repeat")
     add_switch(group, "--deterministic", help="use only GPU kernels that repeat exactly")
     group.add_argument("--profile", action="store_true", help="trace a step; time each module")

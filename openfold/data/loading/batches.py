@@ -35,7 +35,7 @@ class TrainBatches:
         self.rank, self.world_size, self.accumulation = rank, world_size, accumulation
         loading, train = config.data.data_module.data_loaders, config.data.train
         self.batch_size = loading.batch_size
-        # Compiled blocks serve one shape, so then every batch has the largest.
+        # Compiled code serves one shape, so then every batch has the largest.
         self._sizes = largest_sizes(config, "train") if config.globals.compile else None
         crop = crop_in_effect(config, "train")
         self.schedule = Schedule(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from openfold.execution.fusions import whole
+from openfold.execution.fusions import cuequivariance, whole
 from openfold.execution.fusions.fusion import Fusion
 from openfold.execution.kernels import sublayers as kernels
 from openfold.execution.kernels.arguments import (
@@ -42,10 +42,6 @@ def attention_weights(norm: nn.LayerNorm, mha: Any) -> AttentionWeights:
     )
 
 
-def _mask_of(x: Tensor, mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else one_batch_axis(mask.expand(x.shape[:-1]), 2)
-
-
 def _attend(
     norm: nn.LayerNorm,
     mha: Any,
@@ -66,7 +62,7 @@ def _attend(
     policy, weights = mha.policy, attention_weights(norm, mha)
     triton = backend_in_use("attention", policy.backend, Place.of(x)) == "triton"
     triton = triton and len(weights.gate.weight) <= MAX_HEAD_SIZE * mha.no_heads
-    rows, mask = one_batch_axis(x, 3), _mask_of(x, mask)
+    rows, mask = one_batch_axis(x, 3), whole.mask_of(x, mask)
     result = kernels.attention(rows, mask, bias, weights, mha.no_heads, policy, residual, triton)
     return result.view(x.shape)
 
@@ -101,6 +97,8 @@ def _node_axis(layer: Any) -> int:
 def _triangle_attention(
     layer: Any, x: Tensor, mask: Tensor | None = None, residual: Residual | None = None
 ) -> Tensor:
+    if cuequivariance.is_in_use(layer):
+        return cuequivariance.triangle_attention(layer, x, mask, residual)
     if whole.suits_attention(layer.mha, x, residual):
         if layer.starting:
             norms = (layer.layer_norm,)
@@ -122,6 +120,8 @@ def _transition(layer: Any, z: Tensor, residual: Residual | None = None) -> Tens
 def _triangle_multiplication(
     layer: Any, z: Tensor, mask: Tensor | None = None, residual: Residual | None = None
 ) -> Tensor:
+    if cuequivariance.is_in_use(layer):
+        return cuequivariance.triangle_multiplication(layer, z, mask, residual)
     if layer.fuse_projection_weights:
         edges = [layer.linear_ab_p, layer.linear_ab_g]
     else:
@@ -136,7 +136,12 @@ def _triangle_multiplication(
         affine(layer.linear_z),
     )
     return kernels.triangle_product(
-        one_batch_axis(z, 3), _mask_of(z, mask), weights, layer.outgoing, layer.policy, residual
+        one_batch_axis(z, 3),
+        whole.mask_of(z, mask),
+        weights,
+        layer.outgoing,
+        layer.policy,
+        residual,
     ).view(z.shape)
 
 
@@ -152,7 +157,7 @@ def _outer_product_mean(
     if whole.suits_outer_product_mean(layer, m):
         return whole.outer_product_mean(layer, m, msa_mask, pair_mask, onto, overwrite)
     sides = _project(layer, m, layer.layer_norm, layer.linear_1, layer.linear_2)
-    masks = _mask_of(m, msa_mask), None if pair_mask is None else one_batch_axis(pair_mask, 2)
+    masks = whole.mask_of(m, msa_mask), None if pair_mask is None else one_batch_axis(pair_mask, 2)
     out = affine(layer.linear_out)
     result = kernels.outer_product_mean(sides, *masks, out, layer.policy, onto, overwrite)  # type: ignore[arg-type]
     return result.view(*m.shape[:-3], *result.shape[1:])

@@ -28,8 +28,14 @@ def _rows(x: Tensor) -> Tensor:
     return one_batch_axis(to_compute(x), 3)
 
 
-def _mask_of(x: Tensor, mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else one_batch_axis(mask.expand(x.shape[:-1]), 2)
+def mask_of(x: Tensor, mask: Tensor | None) -> Tensor | None:
+    if mask is None:
+        return None
+    return one_batch_axis(mask if mask.shape == x.shape[:-1] else mask.expand(x.shape[:-1]), 2)
+
+
+def _with_batch_of(x: Tensor, result: Tensor) -> Tensor:
+    return result if x.ndim == 4 else result.view(*x.shape[:-3], *result.shape[1:])
 
 
 def _connection(residual: Residual | None) -> tuple[bool, bool, float]:
@@ -56,8 +62,8 @@ def attention(
     kernel = sublayers.Attention(steps, *_connection(residual), heads)
     groups = [[mha.linear_q, mha.linear_k, mha.linear_v, mha.linear_g], [mha.linear_o]]
     groups += [] if to_bias is None else [[to_bias]]
-    inputs = rows, None if z is None else _rows(z), _mask_of(x, mask), residual and residual.draws
-    return run_whole(kernel, inputs, affines, [*map(_affines, groups)]).view(x.shape)
+    inputs = rows, None if z is None else _rows(z), mask_of(x, mask), residual and residual.draws
+    return _with_batch_of(x, run_whole(kernel, inputs, affines, [*map(_affines, groups)]))
 
 
 def column_attention(
@@ -82,7 +88,7 @@ def transition(layer: Any, z: Tensor, residual: Residual | None) -> Tensor:
     rows, norms = _rows(z), _affines([layer.layer_norm])
     kernel = sublayers.Transition(steps_for(layer.policy, rows, norms), *_connection(residual))
     groups = _affines([layer.linear_1]), _affines([layer.linear_2])
-    return run_whole(kernel, [rows], norms, groups).view(z.shape)
+    return _with_batch_of(z, run_whole(kernel, [rows], norms, groups))
 
 
 def suits_triangle_multiplication(layer: Any, z: Tensor, residual: Residual | None) -> bool:
@@ -101,8 +107,8 @@ def triangle_multiplication(
     steps = steps_for(layer.policy, rows, norms)
     kernel = sublayers.TriangleMultiplication(steps, *_connection(residual), layer.outgoing)
     groups = _affines([*edges, layer.linear_g]), _affines([layer.linear_z])
-    inputs = rows, _mask_of(z, mask), residual and residual.draws
-    return run_whole(kernel, inputs, norms, groups).view(z.shape)
+    inputs = rows, mask_of(z, mask), residual and residual.draws
+    return _with_batch_of(z, run_whole(kernel, inputs, norms, groups))
 
 
 def suits_outer_product_mean(layer: Any, m: Tensor) -> bool:
@@ -123,6 +129,5 @@ def outer_product_mean(
     steps = steps_for(layer.policy, rows, norms)
     kernel = sublayers.OuterProductMean(steps, adds, adds and overwrite, 0.0)
     groups = _affines([layer.linear_1, layer.linear_2]), _affines([layer.linear_out])
-    masks = _mask_of(m, msa_mask), None if pair_mask is None else one_batch_axis(pair_mask, 2)
-    result = run_whole(kernel, [rows, onto, *masks], norms, groups)
-    return result.view(*m.shape[:-3], *result.shape[1:])
+    masks = mask_of(m, msa_mask), None if pair_mask is None else one_batch_axis(pair_mask, 2)
+    return _with_batch_of(m, run_whole(kernel, [rows, onto, *masks], norms, groups))

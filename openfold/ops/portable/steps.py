@@ -1,10 +1,13 @@
 """What lies between a sublayer's matmuls, in plain torch: three steps, each with its backward.
 
-Activations are [batch, rows, length, channel] with any strides. These functions define the Triton
-kernels of the same names, and run in their place where those cannot.
+Activations are [batch, rows, length, channel] with any strides. What a matmul reads or has written
+comes as rows, [position, channel], since every view is a call. These functions define the
+Triton kernels of the same names, and run in their place where those cannot.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Shaped
@@ -15,32 +18,40 @@ from openfold.ops.portable.layer_norm import Affine, layer_norm_backward, layer_
 from openfold.ops.precision import at_least_fp32
 
 Activations = Float[Tensor, "batch rows length c"]
-Sums = Float[Tensor, "parts c"]  # over all positions, in at least fp32
+Either = Float[Tensor, "... c"]  # activations or rows
 
 
 class Factors(NamedTuple):
     """What `combine` multiplies an update by."""
 
-    gate: Activations | None = None  # before its sigmoid
+    gate: Either | None = None  # before its sigmoid
     by_position: Shaped[Tensor, "batch rows length"] | None = None
     draws: Float[Tensor, "batch 1 length c"] | None = None  # uniform; dropped where below `rate`
-    active: Activations | None = None  # 0 where this is not positive
+    active: Either | None = None  # 0 where this is not positive
     rate: float = 0.0
     scale: float = 1.0
 
 
-def normalize(x: Activations, norm: Affine, eps: float) -> Activations:
-    """LayerNorm. The result is contiguous."""
-    return layer_norm_forward(x.contiguous(), norm, eps)[0]
+def new_rows(x: Tensor, channels: int | None = None) -> Tensor:
+    return x.new_empty(math.prod(x.shape[:-1]), channels or x.shape[-1])
+
+
+def _shaped(x: Any, like: Tensor) -> Any:
+    return x if x is None or x.ndim == like.ndim else x.view(like.shape)
+
+
+def normalize(x: Activations, norm: Affine, eps: float) -> Tensor:
+    """LayerNorm, as rows."""
+    return layer_norm_forward(x.contiguous().flatten(0, -2), norm, eps)[0]
 
 
 def normalize_backward(
-    d_out: Activations, x: Activations, norm: Affine, eps: float, carried: Activations | None
-) -> tuple[Activations, Sums]:
+    d_out: Either, x: Activations, norm: Affine, eps: float, carried: Activations | None
+) -> tuple[Activations, Float[Tensor, "2 c"]]:
     """The gradient of `x` plus `carried`, laid out like `x`, and those of the weight and bias."""
     dense = x.contiguous()
     moments = layer_norm_forward(dense, norm, eps)[1]
-    d_x, *sums = layer_norm_backward(d_out, dense, moments, norm, True)
+    d_x, *sums = layer_norm_backward(_shaped(d_out, x), dense, moments, norm, True)
     if carried is not None:
         d_x += carried
     if not x.is_contiguous():
@@ -48,7 +59,7 @@ def normalize_backward(
     return d_x, torch.stack(sums).to(at_least_fp32(x.dtype))  # type: ignore[arg-type]
 
 
-def _weighted(values: Activations, factors: Factors) -> Activations:
+def _weighted(values: Tensor, factors: Factors) -> Tensor:
     if factors.scale != 1:
         values = values * factors.scale
     if factors.by_position is not None:
@@ -56,41 +67,41 @@ def _weighted(values: Activations, factors: Factors) -> Activations:
     if factors.draws is not None:
         values = values * ((factors.draws >= factors.rate).to(values.dtype) / (1 - factors.rate))
     if factors.active is not None:
-        values = torch.ops.aten.threshold_backward(values, factors.active, 0)
+        values = torch.ops.aten.threshold_backward(values, _shaped(factors.active, values), 0)
     return values
 
 
-def combine(out: Activations, x: Activations | None, update: Activations, factors: Factors) -> None:
+def combine(out: Activations, x: Activations | None, update: Tensor, factors: Factors) -> None:
     """Fill `out`, which may be `x`, with `x` plus the update times its factors."""
-    values = _weighted(update, factors)
+    values = _weighted(_shaped(update, out), factors)
     if factors.gate is not None:
-        values = factors.gate.sigmoid().mul_(values)
+        values = _shaped(factors.gate, out).sigmoid().mul_(values)
     out.copy_(values if x is None else x + values)
 
 
 def combine_backward(
-    d_out: Activations,
-    d_update: Activations,
-    d_gate: Activations | None,
-    update: Activations | None,
-    factors: Factors,
-) -> Sums:
-    """Fill `d_update`, which may be `d_out`, and with a gate `d_gate`. Return their sums."""
+    d_out: Tensor, d_update: Tensor, d_gate: Tensor | None, update: Tensor | None, factors: Factors
+) -> Tensor:
+    """Fill `d_update`, which may be `d_out`, and with a gate `d_gate`.
+
+    Return their sums over all positions, one after the other, in at least fp32.
+    """
     gradients = [_weighted(d_out, factors)]
     if factors.gate is not None:
-        assert d_gate is not None and update is not None
-        opening = factors.gate.sigmoid()
-        of_gate = torch.ops.aten.sigmoid_backward(gradients[0] * update, opening)
+        opening = _shaped(factors.gate, d_out).sigmoid()
+        of_gate = torch.ops.aten.sigmoid_backward(gradients[0] * _shaped(update, d_out), opening)
         gradients = [opening.mul_(gradients[0]), of_gate]
-        d_gate.copy_(of_gate)
-    d_update.copy_(gradients[0])
-    return torch.stack([x.sum((0, 1, 2), dtype=at_least_fp32(x.dtype)) for x in gradients])
+        _shaped(d_gate, d_out).copy_(of_gate)
+    _shaped(d_update, d_out).copy_(gradients[0])
+    sums = [x.sum([*range(x.ndim - 1)], dtype=at_least_fp32(x.dtype)) for x in gradients]
+    return sums[0] if len(sums) == 1 else torch.cat(sums)
 
 
-def by_head(x: Activations, heads: int, parts: int = 1) -> list[Tensor]:
+def _by_head(x: Tensor, like: Activations, heads: int, parts: int = 1) -> Sequence[Tensor]:
     """Views of the parts that lie side by side, each [batch, rows, heads, length, dim]."""
-    split = x.unflatten(-1, (parts, heads, -1))
-    return [split[:, :, :, part].transpose(2, 3) for part in range(parts)]
+    if parts == 1:
+        return [x.view(*like.shape[:3], heads, -1).transpose(2, 3)]
+    return x.view(*like.shape[:3], parts, heads, -1).permute(3, 0, 1, 4, 2, 5).unbind()
 
 
 class Heads(NamedTuple):
@@ -104,13 +115,13 @@ def gated_attention(
     bias: Float[Tensor, "batch 1 heads length length"] | None,
     mask: Shaped[Tensor, "batch rows length"] | None,
     heads: Heads,
-) -> tuple[Float[Tensor, "batch rows length width"], Tensor | None]:
+) -> tuple[Float[Tensor, "position width"], Tensor | None]:
     """From [query | key | value | gate]: the gated result, and what else backward needs."""
-    q, k, v, _ = by_head(projected, heads.count, 4)
+    q, k, v, _ = _by_head(projected, projected, heads.count, 4)
     gated = projected.chunk(4, -1)[3].sigmoid()
     attended = attention_core.attend(q * heads.scale, k, v, bias, mask, heads.logit_rows)
-    by_head(gated, heads.count)[0].mul_(attended)
-    return gated, None
+    _by_head(gated, projected, heads.count)[0].mul_(attended)
+    return gated.flatten(0, -2), None
 
 
 def gated_attention_backward(
@@ -122,12 +133,12 @@ def gated_attention_backward(
     saved: Tensor | None,
     heads: Heads,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `projected` and, in at least fp32, of the bias."""
-    d_projected, exact = projected.new_empty(projected.shape), at_least_fp32(projected.dtype)
+    """The gradients of `projected`, as rows, and, in at least fp32, of the bias."""
+    d_projected, exact = new_rows(projected), at_least_fp32(projected.dtype)
     d_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=exact)
-    q, k, v, gate = by_head(projected, heads.count, 4)
-    d_q, d_k, d_v, d_gate = by_head(d_projected, heads.count, 4)
-    opening, (d_out,) = gate.sigmoid(), by_head(d_gated, heads.count)
+    q, k, v, gate = _by_head(projected, projected, heads.count, 4)
+    d_q, d_k, d_v, d_gate = _by_head(d_projected, projected, heads.count, 4)
+    opening, (d_out,) = gate.sigmoid(), _by_head(d_gated, projected, heads.count)
     inputs = q * heads.scale, k, v, d_out * opening
     results = d_gate, d_q, d_k, d_v  # the first takes the ungated result for now
     attention_core.attend_with_gradients(inputs, bias, mask, heads.logit_rows, results, d_bias)

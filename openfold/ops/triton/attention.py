@@ -6,20 +6,20 @@ graph break, and the memory plan runs them on fake tensors where Triton is not i
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from openfold.errors import InputError
-from openfold.ops.triton.launch import launch
+from openfold.ops.triton.launch import Operand, Strided, launch
 
 Heads = Float[Tensor, "batch rows heads length dim"]
 Bias = Float[Tensor, "batch 1 heads length length"]
 Mask = Bool[Tensor, "batch rows length"]
 PerQuery = Float[Tensor, "batch rows heads length"]
-Inputs = tuple[Heads, Heads, Heads, Bias | None, Mask | None]
+Inputs = tuple[Operand, Operand, Operand, Bias | None, Mask | None]
 
 MAX_HEAD_SIZE = 128
 SMALLEST_DOT = 16  # the shortest inner axis of tl.dot; narrower heads are padded with zeros
@@ -83,14 +83,71 @@ def _check(q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None) -
         raise ValueError(f"q, k and v differ in dtype: {q.dtype}, {k.dtype}, {v.dtype}")
 
 
-def _block_size(q: Heads) -> int:
-    """Positions per block, such that a block of logits and its operands stay in registers."""
-    aligned = q.shape[3] % 16 == 0  # or each element of the bias needs an address of its own
-    return 64 if q.element_size() == 2 and q.shape[-1] <= 32 and aligned else 32
+class Problem(NamedTuple):
+    """The sizes that every kernel of one attention works on."""
 
+    like: Tensor  # has the dtype and the device
+    batch: int
+    rows: int
+    heads: int
+    length: int
+    dim: int
 
-def _blocks(q: Heads) -> int:
-    return math.ceil(q.shape[3] / _block_size(q))
+    @classmethod
+    def of(cls, q: Heads) -> "Problem":
+        return cls(q, *q.shape)
+
+    @property
+    def block_size(self) -> int:
+        """Positions per block, such that a block of logits and its operands stay in registers."""
+        aligned = self.length % 16 == 0  # or each element of the bias needs an address of its own
+        return 64 if self.like.element_size() == 2 and self.dim <= 32 and aligned else 32
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.length // self.block_size)
+
+    @property
+    def programs(self) -> int:
+        return self.batch * self.rows * self.heads * self.blocks
+
+    def by_head(self, x: Tensor, parts: int = 1) -> Strided:
+        """Of a contiguous tensor, or of one of the `parts` that lie side by side in it."""
+        step = parts * self.heads * self.dim
+        return Strided(x, (self.rows * self.length * step, self.length * step, self.dim, step, 1))
+
+    def new_rows(self, parts: int = 1) -> Tensor:
+        return self.like.new_empty(
+            self.batch * self.rows * self.length, parts * self.heads * self.dim
+        )
+
+    def new_per_query(self) -> PerQuery:
+        return self.like.new_empty(self[1:5], dtype=torch.float32)
+
+    def new_bias_gradient(self) -> Float[Tensor, "batch groups heads length length"]:
+        wanted = PROGRAMS_TO_FILL_A_GPU // max(1, self.batch * self.heads * self.blocks**2)
+        groups = max(1, min(wanted, self.rows // MIN_ROWS_PER_GROUP))
+        shape = self.batch, groups, self.heads, self.length, self.length
+        return self.like.new_empty(shape, dtype=torch.float32)
+
+    def launch(
+        self, name: str, programs: int, tensors: list[Operand], *scalars: float, dots: int
+    ) -> None:
+        in_fp32 = self.like.dtype == torch.float32
+        allow_tf32 = in_fp32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        launch(
+            f"kernels.{name}",
+            programs,
+            tensors,
+            *(*scalars, self.rows, self.heads, self.length),
+            flops=dots * 2 * math.prod(self[1:]) * self.length,
+            DIM=self.dim,
+            WIDTH=max(SMALLEST_DOT, 1 << (self.dim - 1).bit_length()),
+            BLOCK=self.block_size,
+            PRECISION="tf32" if allow_tf32 else "ieee",
+            num_warps=8 if name == "bias_gradient" else 4,  # it holds two more blocks of logits
+            num_stages=2,
+        )
 
 
 def _empty_heads(q: Heads) -> Heads:
@@ -99,93 +156,65 @@ def _empty_heads(q: Heads) -> Heads:
 
 
 def _forward_results(q: Heads, *_: Tensor | None) -> tuple[Heads, PerQuery]:
-    return _empty_heads(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return _empty_heads(q), Problem.of(q).new_per_query()
 
 
 def _backward_results(
     d_out: Heads, q: Heads, k: Heads, v: Heads, bias: Bias | None, *_: Tensor | None
 ) -> list[Tensor]:
     gradients = [_empty_heads(q) for _ in range(3)]
-    return gradients if bias is None else [*gradients, new_bias_gradient(q)]
+    return gradients if bias is None else [*gradients, Problem.of(q).new_bias_gradient()]
 
 
-def new_bias_gradient(q: Heads) -> Float[Tensor, "batch groups heads length length"]:
-    batch, rows, heads, length, _dim = q.shape
-    wanted = PROGRAMS_TO_FILL_A_GPU // max(1, batch * heads * _blocks(q) ** 2)
-    groups = max(1, min(wanted, rows // MIN_ROWS_PER_GROUP))
-    return q.new_empty(batch, groups, heads, length, length, dtype=torch.float32)
+def _dense_channels(*tensors: Heads) -> list[Heads]:
+    return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
 
 
-def _dense_channels(tensor: Heads) -> Heads:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _operands(
-    q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None
-) -> list[Tensor | None]:
-    """Views in which every tensor starts with the axes [batch, rows, heads, length]."""
+def _operands(inputs: Inputs) -> list[Operand]:
+    """Such that every tensor starts with the axes [batch, rows, heads, length]."""
+    q, k, v, bias, mask = inputs
     return [
-        *map(_dense_channels, (q, k, v)),
-        None if bias is None else bias.expand(*q.shape[:-1], -1),
-        None if mask is None else mask.unsqueeze(2).expand(q.shape[:-1]),
+        *(q, k, v),
+        None if bias is None else Strided(bias, (bias.stride(0), 0, *bias.stride()[2:])),
+        None if mask is None else Strided(mask, (*mask.stride()[:2], 0, mask.stride(2))),
     ]
 
 
-def _launch(
-    name: str, q: Heads, programs: int, tensors: list[Tensor | None], *scalars: float, dots: int
-) -> None:
-    _, rows, heads, length, dim = q.shape
-    allow_tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    launch(
-        f"kernels.{name}",
-        programs,
-        tensors,
-        *(*scalars, rows, heads, length),
-        flops=dots * 2 * q.numel() * length,
-        DIM=dim,
-        WIDTH=max(SMALLEST_DOT, 1 << (dim - 1).bit_length()),
-        BLOCK=_block_size(q),
-        PRECISION="tf32" if allow_tf32 else "ieee",
-        num_warps=8 if name == "bias_gradient" else 4,  # it holds two more blocks of logits
-        num_stages=2,
-    )
-
-
 def fill_forward(
-    inputs: Inputs, gate: Heads | None, scale: float, out: Heads, log_total: PerQuery
+    problem: Problem, inputs: Inputs, gate: Operand, scale: float, out: Operand, log_total: PerQuery
 ) -> None:
-    q = inputs[0]
-    programs = math.prod(q.shape[:3]) * _blocks(q)
-    _launch("forward", q, programs, [*_operands(*inputs), gate, out, log_total], scale, dots=2)
+    tensors = [*_operands(inputs), gate, out, log_total]
+    problem.launch("forward", problem.programs, tensors, scale, dots=2)
 
 
 def fill_backward(
+    problem: Problem,
     inputs: Inputs,
-    gate: Heads | None,
+    gate: Operand,
     scale: float,
-    saved: Sequence[Tensor],
-    results: Sequence[Tensor],
-    d_gate: Heads | None,
+    saved: Sequence[Operand],
+    results: Sequence[Any],
+    d_gate: Operand,
 ) -> None:
     """From (d_out, out, log_total), fill (d_q, d_k, d_v) and any partial sums of the bias."""
-    q, operands, (d_q, d_k, d_v, *partial_sums) = inputs[0], _operands(*inputs), results
-    d_out, out, log_total = _dense_channels(saved[0]), _dense_channels(saved[1]), saved[2]
-    baseline, d_ungated = torch.empty_like(log_total), None if gate is None else _empty_heads(q)
-    programs = math.prod(q.shape[:3]) * _blocks(q)
+    operands, (d_q, d_k, d_v, *partial_sums) = _operands(inputs), results
+    (d_out, out, log_total), baseline = saved, problem.new_per_query()
+    d_ungated = None if gate is None else problem.by_head(problem.new_rows())
     tensors = [*operands, d_out, log_total, baseline, out, d_q, gate, d_gate, d_ungated]
-    _launch("query_gradient", q, programs, tensors, scale, dots=3)
+    problem.launch("query_gradient", problem.programs, tensors, scale, dots=3)
     shared = [*operands, d_out if d_ungated is None else d_ungated, log_total, baseline]
-    _launch("key_value_gradient", q, programs, [*shared, d_k, d_v], scale, dots=4)
+    problem.launch("key_value_gradient", problem.programs, [*shared, d_k, d_v], scale, dots=4)
     for d_bias in partial_sums:
-        programs = math.prod(d_bias.shape[:3]) * _blocks(q) ** 2
-        _launch("bias_gradient", q, programs, [*shared, d_bias], scale, d_bias.shape[1], dots=2)
+        programs = math.prod(d_bias.shape[:3]) * problem.blocks**2
+        problem.launch("bias_gradient", programs, [*shared, d_bias], scale, d_bias.shape[1], dots=2)
 
 
 def _forward(
     q: Heads, k: Heads, v: Heads, bias: Bias | None, mask: Mask | None
 ) -> tuple[Heads, PerQuery]:
     out, log_total = _forward_results(q)
-    fill_forward((q, k, v, bias, mask), None, 1.0, out, log_total)
+    q, k, v = _dense_channels(q, k, v)
+    fill_forward(Problem.of(q), (q, k, v, bias, mask), None, 1.0, out, log_total)
     return out, log_total
 
 
@@ -200,7 +229,9 @@ def _backward(
     log_total: PerQuery,
 ) -> list[Tensor]:
     results = _backward_results(d_out, q, k, v, bias)
-    fill_backward((q, k, v, bias, mask), None, 1.0, (d_out, out, log_total), results, None)
+    q, k, v, d_out, out = _dense_channels(q, k, v, d_out, out)
+    saved = d_out, out, log_total
+    fill_backward(Problem.of(q), (q, k, v, bias, mask), None, 1.0, saved, results, None)
     return results
 
 

@@ -7,8 +7,9 @@ split, transposed or joined.
 import torch
 from torch import Tensor
 
-from openfold.ops.portable.steps import Heads, by_head
+from openfold.ops.portable.steps import Heads
 from openfold.ops.triton import attention
+from openfold.ops.triton.launch import Strided
 
 
 def gated_attention(
@@ -35,13 +36,23 @@ def gated_attention_backward(
     return d_projected, attention.summed_over_groups(*partial_sums)
 
 
+def _problem(projected: Tensor, heads: int) -> attention.Problem:
+    batch, rows, length, channels = projected.shape
+    return attention.Problem(projected, batch, rows, heads, length, channels // (4 * heads))
+
+
+def _parts(problem: attention.Problem, packed: Tensor) -> list[Strided]:
+    return [problem.by_head(part, 4) for part in packed.contiguous().chunk(4, -1)]
+
+
 def _forward(
     projected: Tensor, bias: Tensor | None, mask: Tensor | None, heads: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    q, k, v, gate = by_head(projected, heads, 4)
-    gated = projected.new_empty(*projected.shape[:-1], projected.shape[-1] // 4)
-    log_total = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    attention.fill_forward((q, k, v, bias, mask), gate, scale, *by_head(gated, heads), log_total)
+    problem = _problem(projected, heads)
+    q, k, v, gate = _parts(problem, projected)
+    gated, log_total = problem.new_rows(), problem.new_per_query()
+    inputs = q, k, v, bias, mask
+    attention.fill_forward(problem, inputs, gate, scale, problem.by_head(gated), log_total)
     return gated, log_total
 
 
@@ -55,13 +66,14 @@ def _backward(
     heads: int,
     scale: float,
 ) -> list[Tensor]:
-    q, k, v, gate = by_head(projected, heads, 4)
-    d_projected = projected.new_empty(projected.shape)
-    d_q, d_k, d_v, d_gate = by_head(d_projected, heads, 4)
-    d_bias = [] if bias is None else [attention.new_bias_gradient(q)]
-    saved = *by_head(d_gated, heads), *by_head(gated, heads), log_total
-    results = d_q, d_k, d_v, *d_bias
-    attention.fill_backward((q, k, v, bias, mask), gate, scale, saved, results, d_gate)
+    problem = _problem(projected, heads)
+    q, k, v, gate = _parts(problem, projected)
+    d_projected = problem.new_rows(4)
+    d_q, d_k, d_v, d_gate = _parts(problem, d_projected)
+    d_bias = [] if bias is None else [problem.new_bias_gradient()]
+    saved = *(problem.by_head(x.contiguous()) for x in (d_gated, gated)), log_total
+    inputs, results = (q, k, v, bias, mask), (d_q, d_k, d_v, *d_bias)
+    attention.fill_backward(problem, inputs, gate, scale, saved, results, d_gate)
     return [d_projected, *d_bias]
 
 

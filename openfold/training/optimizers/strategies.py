@@ -37,7 +37,7 @@ class Strategy:
         accumulation: int,
         factory: OptimizerFactory | None = None,
     ) -> None:
-        self.ranks = ranks
+        self.objective, self.ranks = objective, ranks
         self.accumulation = accumulation
         self.extra_losses = objective.loss.extra
         self.parameters = {

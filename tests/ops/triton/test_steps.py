@@ -45,7 +45,7 @@ def test_the_norm_matches_autograd_at_odd_sizes(length, channels):
     expected = [expected, *torch.autograd.grad(expected, [x, *norm], d_out.double())]
     with torch.no_grad():
         d_x, sums = pointwise.normalize_backward(d_out, x, norm, 1e-5, None)
-        found = [pointwise.normalize(x, norm, 1e-5), d_x, *sums]
+        found = [pointwise.normalize(x, norm, 1e-5).view(x.shape), d_x, *sums]
     torch.testing.assert_close(found, expected, check_dtype=False, atol=2e-3, rtol=1e-4)
     assert d_x.stride() == torch.empty_like(x).stride()
 
@@ -63,20 +63,20 @@ def test_combining_in_place_matches_autograd_at_odd_sizes(length, channels, mask
     pointwise.combine(x, x, update, factors)
     sums = pointwise.combine_backward(d_out, d_out, d_gate, update, factors)
     expected = [out, *gradients, *(gradient.sum((0, 1, 2)) for gradient in gradients)]
-    torch.testing.assert_close([x, d_out, d_gate, *sums], expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close([x, d_out, d_gate, *sums.chunk(2)], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_gated_attention_gives_zeros_for_a_row_without_keys():
     projected, mask = random(1, 2, 5, 4 * 6), torch.tensor([[[0] * 5, [1, 0, 1, 1, 0]]]).to(DEVICE)
     inputs, heads, found = (projected, random(1, 1, 2, 5, 5), mask), Heads(2, 0.4, 1), []
-    d_gated = random(1, 2, 5, 6)
+    d_gated = random(2 * 5, 6)
     for own in (gated_attention, portable):
         gated, saved = own.gated_attention(*inputs, heads)
         found.append(
             (gated, own.gated_attention_backward(d_gated, *inputs, gated, saved, heads)[0])
         )
-    assert not any(x[0, 0].any() for x in found[0])
-    torch.testing.assert_close(*([x[0, 1] for x in results] for results in found))
+    assert not any(x[:5].any() for x in found[0])
+    torch.testing.assert_close(*([x[5:] for x in results] for results in found))
 
 
 def test_a_wrong_kernel_takes_no_other_step_with_it(monkeypatch):

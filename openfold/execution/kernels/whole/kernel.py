@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from openfold.execution.kernels.arguments import Affine, Residual
-from openfold.execution.kernels.whole.parameters import Group, Linear, Norm, pack, unpack_gradients
+from openfold.execution.kernels.whole.parameters import (
+    Group,
+    Linear,
+    Norm,
+    Sizes,
+    pack,
+    unpack_gradients,
+)
+from openfold.execution.packing import shared
 from openfold.ops.attention import refuse_second_derivatives
 from openfold.ops.checking import Place
 from openfold.ops.policy import ExecutionPolicy
-from openfold.ops.portable.steps import Factors
+from openfold.ops.portable.steps import Factors, new_rows
 from openfold.ops.precision import compute_dtype, without_autocast
 from openfold.ops.steps import TRITON, Steps, triton_steps
 from openfold.ops.tiling import tiling_for
@@ -79,9 +87,9 @@ class WholeKernel:
         return out
 
     def update_gradient(self, d_out: Tensor, factors: Factors, last: Linear) -> Tensor:
-        """The gradient of an ungated update, contiguous. It gives the last layer's bias its own."""
-        d_update = d_out.new_empty(d_out.shape)
-        last.d_bias = self.steps.combine.combine_backward(d_out, d_update, None, None, factors)[0]
+        """The gradient of an ungated update, as rows. It gives the last layer's bias its own."""
+        d_update = new_rows(d_out)
+        last.d_bias = self.steps.combine.combine_backward(d_out, d_update, None, None, factors)
         return d_update
 
     def carried(self, d_out: Tensor) -> Tensor | None:
@@ -94,7 +102,7 @@ class _Layout:
 
     inputs: int
     norms: int
-    groups: tuple[tuple[int, ...], ...]  # the output channels of each group's layers
+    groups: tuple[Sizes, ...]
 
     def grouped(self, flat: Sequence[Any]) -> list[list[Affine]]:
         start, groups = self.inputs + 2 * self.norms, []
@@ -116,10 +124,11 @@ def _layers(
 
 
 def _forward(kernel: WholeKernel, layout: _Layout, flat: Sequence[Any]) -> tuple[Tensor, Any, Kept]:
-    inputs = flat[: layout.inputs]
+    first_linear = layout.inputs + 2 * layout.norms
+    inputs, dtype = flat[: layout.inputs], flat[0].dtype
     with without_autocast(inputs[0].device):
-        parameters = [*flat[layout.inputs : layout.inputs + 2 * layout.norms]]
-        parameters += pack(layout.grouped(flat), inputs[0].dtype)
+        packed = shared(lambda: pack(layout.grouped(flat), dtype), flat[first_linear:], dtype)
+        parameters = [*flat[layout.inputs : first_linear], *packed]
         layers = _layers(kernel, parameters, [False] * len(layout.groups))
         out, kept = kernel.forward(inputs, *layers)
     return out, parameters, kept
@@ -141,7 +150,7 @@ class _Function(torch.autograd.Function):
         norms, linears = _layers(ctx.kernel, saved[: ctx.count], trained)
         with without_autocast(d_out.device):
             gradients = [*ctx.kernel.backward(d_out, saved[ctx.count :], norms, linears)]
-            gradients += [norm.gradients[part] for norm in norms for part in range(2)]
+            gradients += [part for norm in norms for part in norm.gradients.unbind()]
             gradients += unpack_gradients(linears, layout.groups)
         return None, None, *(g if w else None for g, w in zip(gradients, wanted, strict=True))
 
@@ -149,7 +158,7 @@ class _Function(torch.autograd.Function):
 def run_whole(
     kernel: WholeKernel, inputs: Sequence[Any], norms: Sequence[Affine], groups: Sequence[Group]
 ) -> Tensor:
-    sizes = tuple(tuple(len(layer.weight) for layer in group) for group in groups)
+    sizes = tuple(tuple((len(x.weight), x.bias is not None) for x in group) for group in groups)
     layout = _Layout(len(inputs), len(norms), sizes)
     layers = [*norms, *(layer for group in groups for layer in group)]
     flat = [*inputs, *(tensor for layer in layers for tensor in layer)]

@@ -12,7 +12,7 @@ from openfold.execution.kernels.sublayers import OUTER_PRODUCT_EPS
 from openfold.execution.kernels.whole.kernel import Kept, WholeKernel
 from openfold.execution.kernels.whole.parameters import Linear, Norm
 from openfold.ops.matmul import is_emulated, matmul
-from openfold.ops.portable.steps import Factors, Heads
+from openfold.ops.portable.steps import Factors, Heads, new_rows
 from openfold.ops.precision import at_least_fp32, edge_scale, product_norm_eps
 
 Tensors = Sequence[Any]
@@ -28,6 +28,10 @@ def _multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
         write(out, torch.bmm, a, b)
 
 
+def _summed(rows: Tensor) -> Tensor:
+    return rows.sum(0, dtype=at_least_fp32(rows.dtype))
+
+
 @dataclass(frozen=True)
 class Transition(WholeKernel):
     def forward(self, inputs: Tensors, norms: Norms, linears: Linears) -> tuple[Tensor, Kept]:
@@ -38,10 +42,10 @@ class Transition(WholeKernel):
 
     def backward(self, d_out: Tensor, kept: Tensors, norms: Norms, linears: Linears) -> Tensors:
         (x, normed, hidden), (norm,), (expand, contract) = kept, norms, linears
-        d_out = d_out.contiguous()
-        contract.d_bias = d_out.sum((0, 1, 2), dtype=at_least_fp32(x.dtype))
-        d_hidden, relu = contract.backward(d_out, hidden), Factors(active=hidden)
-        expand.d_bias = self.steps.combine.combine_backward(d_hidden, d_hidden, None, None, relu)[0]
+        d_update = d_out.flatten(0, -2)
+        contract.d_bias = _summed(d_update)
+        d_hidden, relu = contract.backward(d_update, hidden), Factors(active=hidden)
+        expand.d_bias = self.steps.combine.combine_backward(d_hidden, d_hidden, None, None, relu)
         return (norm.backward(expand.backward(d_hidden, normed), x, self.carried(d_out)),)
 
 
@@ -60,9 +64,10 @@ class Attention(WholeKernel):
         normed, normed_z, bias = norms[0](x), None if z is None else norms[1](z), None
         if to_bias:
             pairs = normed if normed_z is None else normed_z
-            bias = matmul(to_bias[0].weight, pairs.flatten(0, -2).T)
-            bias = bias.unflatten(1, pairs.shape[:-1]).transpose(0, 1)[:, None]
-        attending = project(normed), bias, mask
+            batch, _, length, _ = x.shape
+            bias = matmul(to_bias[0].weight, pairs.T).view(-1, 1, batch, length, length)
+            bias = bias.transpose(0, 2)
+        attending = project(normed).view(*x.shape[:3], -1), bias, mask
         attended = self.steps.gated_attention.gated_attention(*attending, self.heads)
         out = self.output(x, output(attended[0]), Factors(draws=draws, rate=self.rate))
         return out, (x, z, draws, normed, normed_z, *attending, *attended)
@@ -74,23 +79,16 @@ class Attention(WholeKernel):
         d_projected, d_bias = self.steps.gated_attention.gated_attention_backward(
             output.backward(d_update, gated), *attention, self.heads
         )
-        # Only the gate has a bias. The other rows are never read.
-        project.d_bias = x.new_empty(d_projected.shape[-1], dtype=at_least_fp32(x.dtype))
-        width = gated.shape[-1]
-        _sum_into(project.d_bias[-width:], d_projected[..., -width:])
+        project.d_bias = _summed(d_projected[:, -gated.shape[-1] :])  # only the gate has one
         d_normed, d_z = project.backward(d_projected, normed), None
         if to_bias:
-            by_head = d_bias[:, 0].transpose(0, 1)
-            d_rows = by_head.to(x.dtype, memory_format=torch.contiguous_format).flatten(1).T
+            by_head = d_bias.transpose(0, 2).to(x.dtype, memory_format=torch.contiguous_format)
+            d_rows = by_head.flatten(1).T
             if z is None:
-                to_bias[0].backward_from_rows(d_rows, normed, d_normed)
+                to_bias[0].backward(d_rows, normed, d_normed)
             else:
-                d_z = norms[1].backward(to_bias[0].backward_from_rows(d_rows, normed_z), z)
+                d_z = norms[1].backward(to_bias[0].backward(d_rows, normed_z), z)
         return norms[0].backward(d_normed, x, self.carried(d_out)), d_z, None, None
-
-
-def _sum_into(out: Tensor, x: Tensor) -> None:
-    write(out, lambda **target: torch.sum(x, (0, 1, 2), dtype=out.dtype, **target))
 
 
 @dataclass(frozen=True)
@@ -103,10 +101,14 @@ class TriangleMultiplication(WholeKernel):
     outgoing: bool
 
     @staticmethod
-    def _split(projected: Tensor, channels: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _split(projected: Tensor, channels: int) -> Sequence[Tensor]:
         """The edges, their gates and the output's gate."""
         half = (projected.shape[-1] - channels) // 2
-        return projected[..., :half], projected[..., half : 2 * half], projected[..., 2 * half :]
+        return projected.split([half, half, channels], -1)
+
+    @staticmethod
+    def _matrices(edges: Tensor) -> Sequence[Tensor]:
+        return edges.flatten(0, 1).chunk(2)
 
     def forward(self, inputs: Tensors, norms: Norms, linears: Linears) -> tuple[Tensor, Kept]:
         (z, mask, draws), (norm_in, norm_out), (project, output) = inputs, norms, linears
@@ -117,8 +119,9 @@ class TriangleMultiplication(WholeKernel):
         edges = z.new_empty(values.shape[-1], *z.shape[:3])
         masked = Factors(gates, mask, scale=scale)
         self.steps.combine.combine(edges.movedim(0, -1), None, values, masked)
-        a, b = edges.chunk(2)
-        product = (matmul(a, b.mT) if self.outgoing else matmul(a.mT, b)).movedim(0, -1)
+        a, b = self._matrices(edges)
+        product = matmul(a, b.mT) if self.outgoing else matmul(a.mT, b)
+        product = product.view(-1, *z.shape[:3]).movedim(0, -1)
         normed_product = norm_out(product, product_norm_eps(scale))
         update = output(normed_product)
         out = self.output(z, update, Factors(gate, draws=draws, rate=self.rate))
@@ -127,32 +130,26 @@ class TriangleMultiplication(WholeKernel):
     def backward(self, d_out: Tensor, kept: Tensors, norms: Norms, linears: Linears) -> Tensors:
         z, mask, draws, normed, projected, edges, product, normed_product, update = kept
         (norm_in, norm_out), (project, output) = norms, linears
-        scale, combine_backward = (
-            edge_scale(z.shape[2], z.dtype),
-            self.steps.combine.combine_backward,
-        )
+        scale, steps = edge_scale(z.shape[2], z.dtype), self.steps.combine
         d_projected, d_update = torch.empty_like(projected), torch.empty_like(update)
         values, gates, gate = self._split(projected, z.shape[-1])
         d_values, d_gates, d_gate = self._split(d_projected, z.shape[-1])
 
         dropped = Factors(gate, draws=draws, rate=self.rate)
-        output_sums = combine_backward(d_out, d_update, d_gate, update, dropped)
+        sums = steps.combine_backward(d_out, d_update, d_gate, update, dropped)
+        output.d_bias, d_gate_bias = sums.chunk(2)
         d_normed_product = output.backward(d_update, normed_product)
         d_product = norm_out.backward(d_normed_product, product, eps=product_norm_eps(scale))
         del d_update, d_normed_product
 
         d_edges, d_product = torch.empty_like(edges), d_product.movedim(-1, 0).flatten(0, 1)
-        half = len(d_product)
-        a, b, d_a, d_b = (
-            x.flatten(0, 1)[at : at + half] for x in (edges, d_edges) for at in (0, half)
-        )
+        (a, b), (d_a, d_b) = self._matrices(edges), self._matrices(d_edges)
         _multiply_into(d_a, *((d_product, b) if self.outgoing else (b, d_product.mT)))
         _multiply_into(d_b, *((d_product.mT, a) if self.outgoing else (a, d_product)))
 
         masked = Factors(gates, mask, scale=scale)
-        edge_sums = combine_backward(d_edges.movedim(0, -1), d_values, d_gates, values, masked)
-        output.d_bias = output_sums[0]
-        project.d_bias = torch.cat([edge_sums.flatten(), output_sums[1]])
+        sums = steps.combine_backward(d_edges.movedim(0, -1), d_values, d_gates, values, masked)
+        project.d_bias = torch.cat([sums, d_gate_bias])
         d_z = norm_in.backward(project.backward(d_projected, normed), z, self.carried(d_out))
         return d_z, None, None
 
@@ -167,37 +164,39 @@ class OuterProductMean(WholeKernel):
 
     def forward(self, inputs: Tensors, norms: Norms, linears: Linears) -> tuple[Tensor, Kept]:
         (m, z, msa_mask, pair_mask), (norm,), (project, output) = inputs, norms, linears
-        batch, _, residues, _ = m.shape
+        batch, rows, residues, _ = m.shape
         normed, width = norm(m), len(project.weight) // 2
-        sides = m.new_empty(2, *m.shape[:3], width)
-        both = project(normed).unflatten(-1, (2, width)).movedim(-2, 0)
-        write(sides, torch.mul, both, msa_mask[..., None])
+        sides, shown = m.new_empty(2, batch, rows, residues * width), msa_mask[..., None]
+        both = project(normed).view(*m.shape[:3], 2, width).movedim(-2, 0)
+        write(sides.view(both.shape), torch.mul, both, shown)
         outer = m.new_empty(batch, residues, residues * width, width)
-        for sample in range(batch):
-            a, b = sides[0, sample].flatten(1), sides[1, sample].transpose(0, 1)
-            _multiply_into(outer[sample], a.T.expand(residues, -1, -1), b)
-        outer = outer.view(batch, residues, residues, -1)
+        matrices = sides.flatten(0, 1).unbind()
+        for sample, products in enumerate(outer.unbind()):
+            a, b = matrices[sample], matrices[batch + sample].view(rows, residues, width)
+            _multiply_into(products, a.T.expand(residues, -1, -1), b.transpose(0, 1))
+        outer = outer.view(-1, width * width)
         exact_mask = msa_mask.to(at_least_fp32(m.dtype))
-        shared_rows = (exact_mask.mT @ exact_mask).add_(OUTER_PRODUCT_EPS)
+        shared_rows = torch.bmm(exact_mask.mT, exact_mask).add_(OUTER_PRODUCT_EPS)
         factor = shared_rows.reciprocal_() if pair_mask is None else pair_mask / shared_rows
-        update = output(outer).transpose(1, 2)
+        update = output(outer).view(batch, residues, residues, -1).transpose(1, 2)
         onto = m.new_empty(update.shape) if z is None else z
         out = self.output(onto, update, Factors(by_position=factor))
-        return out, (m, msa_mask, factor, normed, sides, outer)
+        return out, (m, shown, factor, normed, sides, outer)
 
     def backward(self, d_out: Tensor, kept: Tensors, norms: Norms, linears: Linears) -> Tensors:
-        (m, msa_mask, factor, normed, sides, outer), (project, output) = kept, linears
-        batch, _, residues, width = sides.shape[1:]
+        (m, shown, factor, normed, sides, outer), (project, output) = kept, linears
+        (batch, _, residues, _), width = m.shape, len(project.weight) // 2
         by_column = Factors(by_position=factor.mT)
         d_update = self.update_gradient(d_out.transpose(1, 2), by_column, output)
         d_outer = output.backward(d_update, outer).view(batch, residues, -1, width)
         d_outer = d_outer.transpose(2, 3).reshape(batch, residues * width, -1)  # [j e, i c]
         d_sides = torch.empty_like(sides)
-        _multiply_into(d_sides[0].flatten(2), sides[1].flatten(2), d_outer)
-        _multiply_into(d_sides[1].flatten(2), sides[0].flatten(2), d_outer.mT)
-        d_both = m.new_empty(*m.shape[:3], 2 * width)
-        by_side = d_both.unflatten(-1, (2, width)).movedim(-2, 0)
-        write(by_side, torch.mul, d_sides, msa_mask[..., None])
-        project.d_bias = d_both.sum((0, 1, 2), dtype=at_least_fp32(m.dtype))
+        (a, b), (d_a, d_b) = sides.unbind(), d_sides.unbind()
+        _multiply_into(d_a, b, d_outer)
+        _multiply_into(d_b, a, d_outer.mT)
+        d_both = new_rows(m, 2 * width)
+        by_side = d_both.view(*m.shape[:3], 2, width).movedim(-2, 0)
+        write(by_side, torch.mul, d_sides.view(by_side.shape), shown)
+        project.d_bias = _summed(d_both)
         d_m = norms[0].backward(project.backward(d_both, normed), m)
         return d_m, self.carried(d_out), None, None
