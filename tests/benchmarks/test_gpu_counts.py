@@ -7,7 +7,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from openfold.benchmarks.case import Case
-from openfold.benchmarks.gpu_counts import Launch, LaunchCounter, count_block, count_calls, count_step, totals
+from openfold.benchmarks.gpu_counts import (
+    Launch,
+    LaunchCounter,
+    count_block,
+    count_calls,
+    count_step,
+    totals,
+)
 from openfold.ops.triton.attention import attention_forward
 
 BLOCK = Case("block", residues=256, rows=128, blocks=1, precision="bf16", device="cpu", threads=1)

@@ -1,4 +1,4 @@
-"""A GPU's rules without a GPU. Fake CPU tensors stand for the device, and meta ones for the host."""
+"""A GPU's rules without a GPU. Fake CPU tensors stand for the device, meta ones for the host."""
 
 import math
 import re
@@ -59,7 +59,7 @@ def _is_narrow(x):
 
 @contextmanager
 def cuda_autocast_lists():
-    """CUDA's autocast runs many ops in fp32 that the CPU's leaves alone, such as sum and softmax."""
+    """CUDA's autocast runs ops in fp32 that the CPU's leaves alone, such as sum and softmax."""
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for macro, optional in (("AT_FORALL_FP32", False), ("AT_FORALL_FP32_SET_OPT_DTYPE", True)):

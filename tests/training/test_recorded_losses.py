@@ -18,9 +18,9 @@ from tests.training.jobs import SETTINGS, train
 
 RECORDED = Path(__file__).with_name("recorded_losses.json")
 COLUMNS = ("loss", "fape", "distogram", "masked_msa", "grad_norm")
-# These draw no template torsion whose atoms are missing. As in AlphaFold, such an angle is made of
-# rounding errors, and so differs between CPUs.
-SEEDS = {"tiny": 1, "tiny_multimer": 3}
+# As in AlphaFold, a monomer template's torsion whose atoms are missing is made of rounding errors,
+# and so differs between CPUs.
+REPEATABLE = {"tiny": {"model.template.embed_angles": False}, "tiny_multimer": {}}
 DEEPER = {"model.evoformer_stack.no_blocks": 2, "data.train.subsample_templates": False}
 
 pytestmark = pytest.mark.skipif(
@@ -29,13 +29,14 @@ pytestmark = pytest.mark.skipif(
 
 
 def columns_of_a_run(folder, preset, precision, settings):
-    config = micro_config(preset == "tiny_multimer", overrides=SETTINGS | DEEPER)
+    network = DEEPER | REPEATABLE[preset]
+    config = micro_config(preset == "tiny_multimer", overrides=SETTINGS | network)
     start = folder / "start.safetensors"
     save_weights(randomize_(AlphaFold(config)).state_dict(), config, start)
     flags = ["--resume_from_ckpt", start, "--resume_model_weights_only"]
-    flags += ["--max_steps", 4, "--batch_size", 2, "--seed", SEEDS[preset]]
+    flags += ["--max_steps", 4, "--batch_size", 2, "--seed", 3]
     run = train(
-        folder / "run", *flags, preset=preset, precision=precision, settings=DEEPER | settings
+        folder / "run", *flags, preset=preset, precision=precision, settings=network | settings
     )
     return {name: run.column(f"train/{name}") for name in COLUMNS}
 

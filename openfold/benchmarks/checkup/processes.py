@@ -15,6 +15,7 @@ import torch
 Findings = dict[str, Any]
 Part = Callable[[], Findings]
 LATE = "not finished in time; run it again, now that the kernels are compiled, or raise --minutes"
+_SECONDS_TO_END = 5
 
 
 def _serve(part: Part, threads: int, answers: Connection) -> None:
@@ -37,7 +38,11 @@ def _run_part(part: Part, threads: int, deadline: float) -> Findings:
     process.start()
     sender.close()
     try:
-        return answers.recv() if answers.poll(deadline - time.monotonic()) else {"fault": LATE}
+        if not answers.poll(deadline - time.monotonic()):
+            return {"fault": LATE}
+        findings = answers.recv()
+        process.join(_SECONDS_TO_END)
+        return findings
     except EOFError:
         process.join()
         return {"fault": f"its process died with status {process.exitcode}"}

@@ -26,13 +26,13 @@ from openfold.training.ranks.hardware import best_precision, device_type
 FORMAT_VERSION = 1
 STEPS = 50
 # Residues and MSA rows. On a GPU they are those of `initial_training`.
-SIZES = {"cuda": (256, 128), "cpu": (48, 16)}
+SIZES = {"cuda": (256, 128), "cpu": (64, 32)}
 _LOSS_TOLERANCE, _PLAN_TOLERANCE = 0.05, 0.1
 _SHARE_FOR_TRAINING = 0.65  # of the time. It is there that Triton compiles its kernels.
 
 
 def _train(device: str, precision: str, steps: int, folder: Path) -> Findings:
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)  # the verdict counts the skipped steps
     source = replace(example_data().train, cache_dir=folder / "cache")
     settings = {"globals.precision": precision, "data.data_module.data_loaders.num_workers": 0}
     options: dict[str, Any] = {"max_steps": steps, "seed": 0, "log_every_n_steps": 1}

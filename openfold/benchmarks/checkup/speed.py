@@ -148,6 +148,7 @@ def _fastest(rows: Sequence[Mapping[str, Any]]) -> Row:
 
     def best(op: str) -> Row:
         sound = [row for row in rows if row["op"] == op and "fault" not in row]
+        sound = [row for row in sound if row["settings"]["backend"] != registry.REFERENCE]  # N³
         return min(sound, key=lambda row: row["seconds"])["settings"] if sound else {}
 
     adapters = cuequivariance.ADAPTERS.items()
