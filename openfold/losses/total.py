@@ -128,9 +128,9 @@ class AlphaFoldLoss(nn.Module):
                     f"The loss {name!r} has shape {list(value.shape)}; it must give one value for "
                     f"each sample, {list(length.shape)}."
                 )
-        if self.strict and (name := _weighted_in_vain(self, *terms)):
+        if self.strict and (unused := _weighted_in_vain(self, *terms)):
             raise InputError(
-                f"loss.{name}.weight is not 0, but nothing computes that loss. Add it in "
+                f"loss.{unused}.weight is not 0, but nothing computes that loss. Add it in "
                 f"{__file__}, or pass it to train() in extra_losses."
             )
 

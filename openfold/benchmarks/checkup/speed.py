@@ -49,7 +49,7 @@ def _results(run: Callable[..., Any], inputs: Sequence[Tensor], case: Case) -> l
         found = run(*leaves)
     outputs = list(found) if isinstance(found, tuple) else [found]
     torch.autograd.backward(outputs, [_direction(x.shape, x.dtype, x.device) for x in outputs])
-    return [*(x.detach() for x in outputs), *(x.grad for x in leaves)]  # type: ignore[misc]
+    return [*(x.detach() for x in outputs), *(x.grad for x in leaves)]  # type: ignore[list-item]
 
 
 @lru_cache(4)

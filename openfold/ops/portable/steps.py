@@ -105,7 +105,7 @@ def _by_head(x: Tensor, like: Activations, heads: int, parts: int = 1) -> Sequen
 
 
 class Heads(NamedTuple):
-    count: int
+    number: int
     scale: float  # on the queries
     logit_rows: int  # for how many rows the logits may exist at once
 
@@ -117,10 +117,10 @@ def gated_attention(
     heads: Heads,
 ) -> tuple[Float[Tensor, "position width"], Tensor | None]:
     """From [query | key | value | gate]: the gated result, and what else backward needs."""
-    q, k, v, _ = _by_head(projected, projected, heads.count, 4)
+    q, k, v, _ = _by_head(projected, projected, heads.number, 4)
     gated = projected.chunk(4, -1)[3].sigmoid()
     attended = attention_core.attend(q * heads.scale, k, v, bias, mask, heads.logit_rows)
-    _by_head(gated, projected, heads.count)[0].mul_(attended)
+    _by_head(gated, projected, heads.number)[0].mul_(attended)
     return gated.flatten(0, -2), None
 
 
@@ -136,9 +136,9 @@ def gated_attention_backward(
     """The gradients of `projected`, as rows, and, in at least fp32, of the bias."""
     d_projected, exact = new_rows(projected), at_least_fp32(projected.dtype)
     d_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=exact)
-    q, k, v, gate = _by_head(projected, projected, heads.count, 4)
-    d_q, d_k, d_v, d_gate = _by_head(d_projected, projected, heads.count, 4)
-    opening, (d_out,) = gate.sigmoid(), _by_head(d_gated, projected, heads.count)
+    q, k, v, gate = _by_head(projected, projected, heads.number, 4)
+    d_q, d_k, d_v, d_gate = _by_head(d_projected, projected, heads.number, 4)
+    opening, (d_out,) = gate.sigmoid(), _by_head(d_gated, projected, heads.number)
     inputs = q * heads.scale, k, v, d_out * opening
     results = d_gate, d_q, d_k, d_v  # the first takes the ungated result for now
     attention_core.attend_with_gradients(inputs, bias, mask, heads.logit_rows, results, d_bias)

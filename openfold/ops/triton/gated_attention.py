@@ -16,7 +16,7 @@ def gated_attention(
     projected: Tensor, bias: Tensor | None, mask: Tensor | None, heads: Heads
 ) -> tuple[Tensor, Tensor]:
     forward = torch.ops.openfold.gated_attention if torch.compiler.is_compiling() else _forward
-    return forward(projected, bias, mask, heads.count, heads.scale)
+    return forward(projected, bias, mask, heads.number, heads.scale)
 
 
 def gated_attention_backward(
@@ -31,7 +31,7 @@ def gated_attention_backward(
     compiling = torch.compiler.is_compiling()
     backward = torch.ops.openfold.gated_attention_backward if compiling else _backward
     d_projected, *partial_sums = backward(
-        d_gated, projected, bias, mask, gated, log_total, heads.count, heads.scale
+        d_gated, projected, bias, mask, gated, log_total, heads.number, heads.scale
     )
     return d_projected, attention.summed_over_groups(*partial_sums)
 
@@ -71,7 +71,7 @@ def _backward(
     d_projected = problem.new_rows(4)
     d_q, d_k, d_v, d_gate = _parts(problem, d_projected)
     d_bias = [] if bias is None else [problem.new_bias_gradient()]
-    saved = *(problem.by_head(x.contiguous()) for x in (d_gated, gated)), log_total
+    saved = problem.by_head(d_gated.contiguous()), problem.by_head(gated.contiguous()), log_total
     inputs, results = (q, k, v, bias, mask), (d_q, d_k, d_v, *d_bias)
     attention.fill_backward(problem, inputs, gate, scale, saved, results, d_gate)
     return [d_projected, *d_bias]
