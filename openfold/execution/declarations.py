@@ -15,7 +15,7 @@ from openfold.execution.tiles import run_in_tiles
 from openfold.ops.checking import Place
 from openfold.ops.fingerprint import see_through, unwrapped
 from openfold.ops.registry import REFERENCE
-from openfold.tracing import constant_when_compiled
+from openfold.tracing import constant_when_compiled, find
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -76,7 +76,7 @@ def _routed(method: Any, run: Callable[..., Any], **declared: Any) -> Any:
         if not tensors:
             return method(layer, *arguments, **named)
         if torch.compiler.is_compiling():
-            route = Route(*_route_when_traced(layer, *Place.of(tensors[0])))
+            route = Route(*_route_when_traced(id(layer), *Place.of(tensors[0])))
         else:
             route = route_of(layer, Place.of(tensors[0]))
         return following(layer, route, run)(layer, route, *arguments, **named)
@@ -87,8 +87,9 @@ def _routed(method: Any, run: Callable[..., Any], **declared: Any) -> Any:
 
 
 @constant_when_compiled
-def _route_when_traced(layer: Layer, *place: Any) -> tuple[Any, ...]:
+def _route_when_traced(identity: int, *place: Any) -> tuple[Any, ...]:
     """Under a caller's own `torch.compile`: the fields of the route that are plain values."""
+    layer = find(identity)
     route = route_of(layer, Place(*place))
     say_why_not_fused(layer, route)
     LAYER_OF_KIND[route.kind] = layer

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from openfold.execution.packing import current_store, using_store
 from openfold.ops.policy import PolicyModule
+from openfold.tracing import Findable
 
 
 class Declaration(NamedTuple):
@@ -39,7 +40,7 @@ class Route(NamedTuple):
     cuequivariance: bool = False  # its kernels take the place of the fusion's own
 
 
-class Layer(PolicyModule):
+class Layer(PolicyModule, Findable):
     """The base of modules that use `@fusable` or `@independent`."""
 
     declared: ClassVar[dict[str, Declaration]] = {}

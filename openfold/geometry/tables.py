@@ -9,12 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from openfold.tracing import constant_when_compiled
+from openfold.tracing import Findable, constant_when_compiled, find
 
 T = TypeVar("T")
 
 
-class Table:
+class Table(Findable):
     """A constant array, as float32 or int64. `table[aatype]` looks up rows on aatype's device."""
 
     def __init__(self, values: ArrayLike) -> None:
@@ -26,7 +26,7 @@ class Table:
         """The whole table on `tensor`'s device. It is shared: do not write to it."""
         # Fake tensors can neither meet a real copy nor outlive their mode.
         is_real = torch.compiler.is_compiling() or type(tensor) is Tensor
-        if is_real and _has_copy(self, tensor.device):
+        if is_real and _has_copy(id(self), tensor.device):
             return self._copies[tensor.device]
         return torch.tensor(self._array, device=tensor.device)
 
@@ -35,8 +35,9 @@ class Table:
 
 
 @constant_when_compiled
-def _has_copy(table: Table, device: torch.device) -> bool:
+def _has_copy(identity: int, device: torch.device) -> bool:
     """Make the device's copy, unless tensors are fake now."""
+    table = find(identity)
     if device not in table._copies:
         # A copy first made during validation must later be usable by autograd.
         with torch.inference_mode(False):

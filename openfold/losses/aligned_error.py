@@ -19,6 +19,7 @@ from torch.autograd.function import once_differentiable
 from openfold.geometry.rigid import Rigid
 from openfold.geometry.vectors import exact_matmul, multiply_vector
 from openfold.losses.tiles import row_tiles
+from openfold.tracing import unaliased
 
 
 class _ClampedErrorSum(torch.autograd.Function):
@@ -49,7 +50,7 @@ class _ClampedErrorSum(torch.autograd.Function):
                 d_maps[..., rows, :, :] = exact_matmul(d_errors, points).unflatten(-2, (-1, 3))
                 d_points += exact_matmul(tile.mT, d_errors)
         ctx.save_for_backward(d_maps, d_points)
-        return total
+        return unaliased(total)
 
     @staticmethod
     @once_differentiable

@@ -15,6 +15,7 @@ from openfold.geometry.tables import Table
 from openfold.geometry.vectors import separations
 from openfold.losses.tiles import row_tiles
 from openfold.np import residue_constants as rc
+from openfold.tracing import unaliased
 
 _RADII = Table(rc.restype_atom14_radius)
 _N, _C, _SG = (rc.residue_atoms["CYS"].index(atom) for atom in ("N", "C", "SG"))
@@ -51,7 +52,7 @@ class _Overlaps(torch.autograd.Function):
             counts[..., rows] = overlaps.sign_().sum(-1)
         ctx.save_for_backward(atoms, reach, bonded)
         ctx.mark_non_differentiable(counts)
-        return sums, counts
+        return unaliased(sums), counts
 
     @staticmethod
     @once_differentiable

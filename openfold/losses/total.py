@@ -17,7 +17,6 @@ from openfold.losses.fape import fape_loss
 from openfold.losses.permutation import align_ground_truth
 from openfold.losses.violations import find_structural_violations, violation_loss
 from openfold.metrics.deviation import drmsd
-from openfold.tracing import constant_when_compiled
 
 # Each loss's name in the config, the output that it needs, and its function.
 _HEAD_LOSSES = {
@@ -76,6 +75,10 @@ class AlphaFoldLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.extra, self.strict = config, dict(extra or {}), strict
+        # Listed here, since torch.compile cannot walk a config.
+        self._weighted = [
+            k for k, x in config.items() if isinstance(x, ConfigDict) and "weight" in x
+        ]
         for name, loss in self.extra.items():
             if not isinstance(loss, Loss):
                 raise TypeError(f"The extra loss {name!r} must be a Loss(function, weight).")
@@ -128,11 +131,12 @@ class AlphaFoldLoss(nn.Module):
                     f"The loss {name!r} has shape {list(value.shape)}; it must give one value for "
                     f"each sample, {list(length.shape)}."
                 )
-        if self.strict and (unused := _weighted_in_vain(self, *terms)):
-            raise InputError(
-                f"loss.{unused}.weight is not 0, but nothing computes that loss. Add it in "
-                f"{__file__}, or pass it to train() in extra_losses."
-            )
+        for name in self._weighted if self.strict else ():
+            if name not in terms and name not in _NOT_ALWAYS_COMPUTED and self.config[name].weight:
+                raise InputError(
+                    f"loss.{name}.weight is not 0, but nothing computes that loss. Add it in "
+                    f"{__file__}, or pass it to train() in extra_losses."
+                )
 
     def _head_terms(self, out: Mapping[str, Any], batch: Batch) -> dict[str, Tensor]:
         terms = {}
@@ -172,11 +176,3 @@ class AlphaFoldLoss(nn.Module):
             settings.legacy_angle_stddev,
         )
         return violation_loss(violations, batch["atom14_atom_exists"], settings.average_clashes)
-
-
-@constant_when_compiled
-def _weighted_in_vain(loss: AlphaFoldLoss, *computed: str) -> str | None:
-    for name in set(loss.config) - {*computed, *_NOT_ALWAYS_COMPUTED}:
-        if isinstance(loss.config[name], ConfigDict) and loss.config[name].get("weight"):
-            return name
-    return None

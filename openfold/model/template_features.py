@@ -49,7 +49,8 @@ class PairGeometry(NamedTuple):
 
 def pair_geometry(atoms: TemplateAtoms, config: ConfigDict) -> PairGeometry:
     beta, beta_mask = pseudo_beta(*atoms)
-    distances = distance_bins(beta, **config.distogram)
+    bins = config.distogram
+    distances = distance_bins(beta, bins.min_bin, bins.max_bin, bins.no_bins)
     if config.use_unit_vector:
         n, ca, c = atoms.positions[..., :3, :].unbind(-2)
         axes = Rigid.make_transform_from_reference(n, ca, c).get_rots().get_rot_mats()

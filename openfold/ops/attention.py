@@ -10,6 +10,7 @@ from openfold.ops.portable import attention_core
 from openfold.ops.precision import at_least_fp32, to_compute, without_autocast
 from openfold.ops.tiling import tile_bytes
 from openfold.ops.triton import attention as triton_core
+from openfold.tracing import unaliased
 
 
 def refuse_second_derivatives() -> None:
@@ -27,7 +28,7 @@ class _Portable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, mask: Any) -> Tensor:
         ctx.save_for_backward(q, k, v, bias, mask)
-        return attention_core.attend(q, k, v, bias, mask, _rows_at_once(q))
+        return unaliased(attention_core.attend(q, k, v, bias, mask, _rows_at_once(q)))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -13,6 +13,7 @@ from openfold.execution.kernels.layers import Layer, flat, write
 from openfold.ops.attention import refuse_second_derivatives
 from openfold.ops.precision import without_autocast
 from openfold.ops.tiling import Tile, Tiling
+from openfold.tracing import unaliased
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -105,7 +106,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, placeholder: Tensor, kernel: Kernel, count: int, *tensors: Any) -> Tensor:
         ctx.unused = 2 + len(tensors)
-        return _forward(kernel, tensors[:count], tensors[count:])
+        return unaliased(_forward(kernel, tensors[:count], tensors[count:]))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:

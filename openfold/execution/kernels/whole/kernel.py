@@ -26,6 +26,7 @@ from openfold.ops.steps import TRITON, Steps, triton_steps
 from openfold.ops.tiling import tiling_for
 from openfold.ops.triton.attention import MAX_HEAD_SIZE
 from openfold.ops.triton.pointwise import MAX_NORMED_CHANNELS
+from openfold.tracing import unaliased
 
 Kept = tuple[Tensor | None, ...]
 
@@ -140,7 +141,7 @@ class _Function(torch.autograd.Function):
         out, parameters, kept = _forward(kernel, layout, flat)
         ctx.kernel, ctx.layout, ctx.count = kernel, layout, len(parameters)
         ctx.save_for_backward(*parameters, *kept)
-        return out
+        return unaliased(out)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

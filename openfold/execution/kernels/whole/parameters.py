@@ -35,11 +35,11 @@ def pack(groups: Sequence[Group], dtype: torch.dtype) -> list[Tensor | None]:
     for group in groups:
         first, sizes = group[0].weight, [len(layer.weight) for layer in group]
         if len(group) == 1 and first.dtype == dtype:
-            packed += group[0]
+            packed += [*group[0]]
             continue
         biased = [layer.bias is not None for layer in group]
         weight, bias = first.new_empty(sum(sizes), first.shape[1], dtype=dtype), None
-        targets += _parts(weight, sizes)
+        targets += [*_parts(weight, sizes)]
         sources += [layer.weight for layer in group]
         if any(biased):
             bias = (weight.new_empty if all(biased) else weight.new_zeros)(sum(sizes))
