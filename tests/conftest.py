@@ -15,6 +15,11 @@ if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test first, or the other workers would wait for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_overfit.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

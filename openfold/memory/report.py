@@ -20,7 +20,7 @@ NOT_MODELLED = [
     "the CUDA context, library workspaces and the allocator's fragmentation",
     "memory that a kernel takes and frees within one call",
     "the few operations that CUDA's autocast keeps in fp32 and the CPU's does not",
-    "what --compile fuses away",
+    "what --compile fuses away, CUDA graphs' pool and cuEquivariance's kernels",
     "host memory of data workers, the feature cache and an offloaded optimizer",
     "the uncropped truth of a complex, and validation on whole chains",
 ]

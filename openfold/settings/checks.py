@@ -68,6 +68,11 @@ def _conflicts(settings: dict[str, Any]) -> Iterator[str]:
     kernels = [f"globals.use_{name}" for name in ("lma", "flash", "deepspeed_evo_attention")]
     if len(chosen := [key for key in kernels if settings[key]]) > 1:
         yield f"Set at most one of {' and '.join(chosen)}."
+    if settings.get("globals.cuda_graphs") and not settings["globals.compile"]:
+        yield "globals.cuda_graphs needs globals.compile (--compile)."
+    for key in (key for key in settings if key.startswith("globals.use_cuequivariance_")):
+        if settings[key] and settings["globals.backend"] == "reference":
+            yield f"{key} cannot act with globals.backend=reference, which runs all as written."
     if settings["globals.blocks_per_ckpt"] is None:
         if settings["globals.offload_activations"]:
             yield "globals.offload_activations needs globals.blocks_per_ckpt, which is null."

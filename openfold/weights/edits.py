@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 _EXECUTION = (
     *("precision", "backend", "chunk_size", "compile", "autotune", "offload_inference"),
     *("blocks_per_ckpt", "checkpointed_share", "offload_activations", "keep_intermediates"),
-    *("use_lma", "use_flash", "use_deepspeed_evo_attention"),
+    *("use_lma", "use_flash", "use_deepspeed_evo_attention", "cuda_graphs"),
+    *("use_cuequivariance_attention", "use_cuequivariance_multiplicative_update"),
 )
 _TM_WEIGHT = "loss.tm.weight"
 Changes = dict[str, tuple[Any, Any]]

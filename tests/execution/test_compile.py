@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 import torch
 
+from openfold.errors import InputError
 from openfold.execution import compiling, stacks
 from openfold.memory.synthetic import Shape, synthetic_batch
 from openfold.model.model import AlphaFold
@@ -68,7 +69,7 @@ def test_blocks_share_one_unbroken_graph(stack_name, edited, keep, graphs):
 def test_the_rest_of_the_step_has_no_graph_break(multimer, graphs, monkeypatch):
     monkeypatch.setattr(stacks, "as_policy_says", lambda function, *_: function)  # tested above
     settings = {"data.common.max_recycling_iters": 0, "model.structure_module.no_blocks": 1}
-    settings |= {"loss.violation.weight": 1.0, "globals.cuda_graphs": True}
+    settings |= {"loss.violation.weight": 1.0, "globals.compile": True, "globals.cuda_graphs": True}
     config = micro_config(multimer, overrides=settings)
     objective = Objective(randomize_(AlphaFold(config)), config)
     batch = synthetic_batch(config, Shape.largest(config, "train", 8), labels=True)
@@ -94,3 +95,15 @@ def test_a_layer_under_a_callers_own_compiler_is_one_graph_and_right(eps):
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     expected = layer.linear_2(layer.linear_1(layer.layer_norm(z)).relu())
     torch.testing.assert_close(compiled(z), expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"globals.cuda_graphs": True},
+        {"globals.use_cuequivariance_attention": True, "globals.backend": "reference"},
+    ],
+)
+def test_a_switch_that_could_not_act_is_refused(settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        AlphaFold(micro_config(overrides=settings))

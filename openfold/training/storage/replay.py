@@ -52,7 +52,8 @@ def replay(
     if "dropout_seeds" not in state:
         raise InputError(f"{folder / STATE_FILE} is not the state of a skipped step.")
     config = config_from_dict(state["config"])
-    config.globals.update(compile=False, precision=precision or config.globals.precision)
+    config.globals.update(compile=False, cuda_graphs=False)
+    config.globals.precision = precision or config.globals.precision
     if left_out := set(state.get("extra_losses", ())) - set(extra_losses or ()):
         log.warning("The run also had the losses %s, which are left out.", ", ".join(left_out))
     model = build(config)
