@@ -4,6 +4,7 @@ Nothing is computed and nothing is timed. Each operand counts once for each kern
 """
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -100,7 +101,8 @@ def as_on_a_gpu(network: nn.Module) -> Iterator[None]:
     pairs, loss_tiles.CPU_PAIRS = loss_tiles.CPU_PAIRS, loss_tiles.ACCELERATOR_PAIRS
     FakeTensor.is_cpu = False  # type: ignore[misc]
     try:
-        with _SharedFakeMode(allow_non_fake_inputs=True):
+        with _SharedFakeMode(allow_non_fake_inputs=True), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Accessing the data pointer")  # as deepcopy does
             make_fake_(network)
             yield
     finally:

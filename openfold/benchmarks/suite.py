@@ -59,6 +59,18 @@ def _cases(benchmark: Benchmark, options: Options) -> list[Case]:
     ]
 
 
+def _call_counts(case: Case) -> list[Row]:
+    (real,) = compare.count_calls([replace(case, tile_bytes=case.tile_bytes or GPU_TILE_BYTES)])
+    counted = {
+        "a GPU's path, nothing recomputed": count_calls(case, recompute=False),
+        "a GPU's path, checkpointed": count_calls(case, recompute=True),
+    }
+    kernels = "" if case.keep_intermediates else " in tiles"
+    return [real | {"name": f"run on {case.device}, checkpointed{kernels}"}] + [
+        real | {"name": name, "aten_calls": calls} for name, calls in counted.items()
+    ]
+
+
 def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
     cases = _cases(BENCHMARKS[name], options)
     if name == "data":
@@ -69,17 +81,7 @@ def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
     if name == "gpu-counts":
         return [row | {"residues": c.residues} for c in cases for row in gpu_counts(c, has_peer)]
     if name == "calls":
-        tile_bytes = options.tile_bytes or GPU_TILE_BYTES
-        levels = {"nothing recomputed": False, "checkpointed": True}
-        return compare.count_calls([replace(case, tile_bytes=tile_bytes) for case in cases]) + [
-            {
-                "name": f"a GPU's path, {level}",
-                "residues": c.residues,
-                "aten_calls": count_calls(c, on),
-            }
-            for c in cases
-            for level, on in levels.items()
-        ]
+        return [row for case in cases for row in _call_counts(case)]
     if name in ("scaling", "plan"):
         return (compare.memory_growth if name == "scaling" else compare.check_plan)(cases)
     rows = []

@@ -29,7 +29,7 @@ from openfold.training.validation import Validator
 from tests.cuda.pretence import Fault, cuda_autocast_lists, cuda_rules
 from tests.support import micro_config
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Accessing the data pointer")]
+pytestmark = pytest.mark.slow
 
 RANKS = Ranks(torch.device("cpu"))
 LABELS = ("all_atom_", "gt_")
