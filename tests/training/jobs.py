@@ -21,6 +21,7 @@ from tests.support import MICRO_OVERRIDES
 TIMEOUT = 300
 # DeepSpeed imports Muon, and with it torch's compiler, when it checks an optimizer.
 _PRELOADED = ["openfold.training.trainer", "deepspeed.runtime.zero.muon.muon_optimizer", __name__]
+_PRELOADED += ["tests.training.warm_up"]
 SETTINGS = MICRO_OVERRIDES | {
     "data.train.crop_size": 16,
     "data.data_module.data_loaders.num_workers": 0,

@@ -34,7 +34,7 @@ def _run_part(part: Part, threads: int, deadline: float) -> Findings:
         return {"fault": LATE}
     context = multiprocessing.get_context("spawn")
     answers, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(part, threads, sender), daemon=True)
+    process = context.Process(target=_serve, args=(part, threads, sender))
     process.start()
     sender.close()
     try:
