@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent
 # release that the tests have passed on. docs/architecture.md lists those parts.
 REQUIRED = [
     "biopython>=1.83",
+    "charset-normalizer>=3.5",
     "deepspeed>=0.19,<0.21; sys_platform == 'linux'",
     "dm-tree>=0.1.8",
     "gemmi>=0.7.5",
@@ -23,10 +24,12 @@ REQUIRED = [
     "msgspec>=0.19",
     "numpy>=2.0",
     "pyhmmer>=0.12",
+    "pyopal>=0.7.3",
     "pytorch-lightning>=2.6,<2.7",
     "requests>=2.32",
     "safetensors>=0.5",
     "scipy>=1.13",
+    "scoring-matrices>=0.3",
     "torch>=2.11,<2.15",
     "tqdm>=4.66",
     "urllib3>=2.0",

@@ -1,8 +1,9 @@
 """Every setting and every preset. This is the file to edit.
 
 The `_*_settings` functions hold the defaults, which are `initial_training`. `PRESETS` lists what
-each other preset changes. A key is declared here and nowhere else: with a bare default, which
-allows any value of that type, or inside a word from `allowed.py`, such as `count(256)`.
+each other preset changes, and `RECIPES` names optimizer settings that go on top of any. A key is
+declared here and nowhere else: with a bare default, which allows any value of that type, or inside
+a word from `allowed.py`, such as `count(256)`.
 """
 
 from typing import Any
@@ -16,11 +17,14 @@ from openfold.allowed import (
     below_one,
     choice,
     count,
+    factors_by_pattern,
     linked,
     list_of,
     non_negative,
+    non_positive,
     or_auto,
     or_null,
+    percent,
     positive,
     share,
 )
@@ -145,7 +149,7 @@ def _data_settings(link: _Linked) -> Settings:
             "max_resolution": non_negative(9.0),  # Å
             "max_single_aa_share": share(0.8),
             "min_template_age_days": count(60, least=0),  # before the target's own release
-            "min_distillation_plddt": non_negative(50.0),
+            "min_distillation_plddt": percent(50.0),
             "min_multimer_distillation_length": count(200, least=0),
         },
         "data_module": {
@@ -284,22 +288,22 @@ def _loss_settings(link: _Linked) -> Settings:
             # A single chain uses `backbone`; a complex uses the two after it.
             "backbone": {
                 "weight": non_negative(0.5),
-                "clamp_distance": 10.0,
+                "clamp_distance": positive(10.0),
                 "loss_unit_distance": positive(10.0),
             },
             "intra_chain_backbone": {
                 "weight": non_negative(0.5),
-                "clamp_distance": 10.0,
+                "clamp_distance": positive(10.0),
                 "loss_unit_distance": positive(10.0),
             },
             "interface_backbone": {
                 "weight": non_negative(0.5),
-                "clamp_distance": 30.0,
+                "clamp_distance": positive(30.0),
                 "loss_unit_distance": positive(20.0),
             },
             "sidechain": {
                 "weight": non_negative(0.5),
-                "clamp_distance": 10.0,
+                "clamp_distance": positive(10.0),
                 "length_scale": positive(10.0),
             },
         },
@@ -337,7 +341,7 @@ def _loss_settings(link: _Linked) -> Settings:
             "no_bins": link.tm_bins,
         }
         | well_resolved,
-        "chain_center_of_mass": {"weight": non_negative(0.0), "clamp_distance": -4.0},
+        "chain_center_of_mass": {"weight": non_negative(0.0), "clamp_distance": non_positive(-4.0)},
         "drmsd": {"weight": non_negative(0.0)},
         "eps": link.eps,
     }
@@ -346,8 +350,19 @@ def _loss_settings(link: _Linked) -> Settings:
 def _training_settings() -> Settings:
     return {
         "optimizer": {
+            # "adam" is AdamW. "muon" takes the hidden matrices, and leaves the rest to Adam.
+            "name": choice("adam", among=("adam", "muon")),
             "learning_rate": non_negative(1e-3),
+            "rate_factors": factors_by_pattern(),  # such as "evoformer=0.1"
             "warmup_steps": count(1000, least=0),
+            "warmup_shape": choice("linear", among=("linear", "log")),
+            "initial_share": share(0.0),  # of the rate, from which the warm-up starts
+            # "steps" multiplies by decay_factor at intervals. "linear" and "cosine" fall to
+            # final_share, and "wsd" does so only in the last decay_share of its steps.
+            "decay_shape": choice("steps", among=("steps", "constant", "linear", "cosine", "wsd")),
+            "decay_share": share(0.2),
+            "total_steps": or_null(count(None)),  # where they end; None is the run's last step
+            "final_share": share(0.0),
             "start_decay_after_n_steps": count(50_000, least=0),
             "decay_every_n_steps": count(50_000),
             "decay_factor": share(0.95),
@@ -355,9 +370,15 @@ def _training_settings() -> Settings:
             "beta2": below_one(0.999),
             "eps": positive(1e-5),
             "weight_decay": non_negative(0.0),
-            "clip_norm": or_null(
-                positive(0.1)
-            ),  # of the averaged gradient; None turns clipping off
+            "decay_norms_and_biases": True,  # false spares every parameter that is no matrix
+            # Of the averaged gradient. None turns clipping off.
+            "clip_norm": or_null(positive(0.1)),
+            "muon": {
+                "momentum": below_one(0.95),
+                "rate_factor": non_negative(1.0),  # its rate over Adam's
+                "min_size": count(16),  # thinner matrices are left to Adam
+                "exclude": list_of(str, "name patterns"),  # and so are these
+            },
         },
         "ema": {"decay": below_one(0.999)},
         # fp16 only. The fp16 block of a DeepSpeed config overrides these.
@@ -372,6 +393,7 @@ def _training_settings() -> Settings:
             "max_consecutive_skips": count(25),  # non-finite steps in a row that end the run
             "saved_batches": count(3, least=0),  # the last few of them are kept for replay
             "max_skipped_share": share(0.25),  # of the chains drawn; more than this ends the run
+            "max_steps_without_gradient": count(100),  # a job ends if it starts with this many
         },
         "finetune": {
             "freeze": list_of(str, "name patterns"),  # such as "evoformer.blocks.*"
@@ -524,6 +546,26 @@ PRESETS: dict[str, Settings] = {
     "tiny_multimer": MULTIMER | _TINY,
 }
 
+# For --recipe. Both were tuned alike, for short runs of `tiny`; see docs/optimizers.md.
+RECIPES: dict[str, Settings] = {
+    "quick_muon": {
+        "optimizer.name": "muon",
+        "optimizer.learning_rate": 1e-3,
+        "optimizer.muon.rate_factor": 10.0,
+        "optimizer.muon.momentum": 0.8,
+        "optimizer.warmup_steps": 5,
+        "ema.decay": 0.8,
+    },
+    "quick_adam": {
+        "optimizer.name": "adam",
+        "optimizer.learning_rate": 1.2e-2,
+        "optimizer.rate_factors": ("structure_module=0.15",),
+        "optimizer.beta1": 0.8,
+        "optimizer.clip_norm": None,
+        "ema.decay": 0.8,
+    },
+}
+
 
 def declarations() -> Settings:
     """Every setting as it is declared above, nested by section."""
@@ -577,6 +619,12 @@ def preset_config(name: str) -> ConfigDict:
         except (KeyError, TypeError) as error:
             raise InputError(f"{__file__}: preset {name!r} cannot set {key}: {error}") from error
     return config
+
+
+def recipe_settings(name: str) -> Settings:
+    if name not in RECIPES:
+        raise InputError(f"Unknown recipe {name!r}. Choose from {', '.join(RECIPES)}.")
+    return dict(RECIPES[name])
 
 
 def settle_auto(config: ConfigDict, train: bool = False) -> ConfigDict:

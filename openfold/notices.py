@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 _logger = logging.getLogger("openfold")
 
@@ -11,7 +12,8 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a log on a full disk, or a closed terminal, must not end a job
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:

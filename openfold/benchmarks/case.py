@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from openfold.resources import EXAMPLE_DIR
+
 OURS, PEER = "openfold", "openfold3"
 PEER_INSTALL = (
     "pip install --no-deps --target DIR openfold3==0.5.0 biotite==1.6.0 biotraj==1.2.2 networkx"
@@ -58,8 +60,22 @@ BENCHMARKS = {
     "batching": Benchmark("four short chains on tiny, as one batch and singly", "batched"),
     "plan": Benchmark("the memory plan against real steps", "step", (48, 96, 160), 32, 3),
     "data": Benchmark("reading, featurizing and loading", "data"),
+    "convergence": Benchmark("steps and seconds until tiny has learned a chain", "convergence"),
 }
 PEER_CHUNK_SIZES = (4, 16, 64)
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """The task of the benchmark of that name, under the names of its flags."""
+
+    structures: Path = EXAMPLE_DIR / "mmcif"
+    alignments: Path | None = EXAMPLE_DIR / "alignments"
+    chains: Sequence[str] = ("2hhb_A",)
+    recipes: Sequence[str] = ()  # none stands for all
+    seeds: int = 3
+    target: float = 0.8  # lDDT-Cα
+    max_steps: int = 1500
 
 
 @dataclass(frozen=True)
@@ -83,3 +99,4 @@ class Options:
     peer_chunk_sizes: Sequence[int]
     edited: bool = False
     keep_intermediates: bool | None = None  # by default on a GPU
+    convergence: Convergence = Convergence()

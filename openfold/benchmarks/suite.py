@@ -12,6 +12,7 @@ import torch
 from openfold.benchmarks import compare
 from openfold.benchmarks.case import BENCHMARKS, PEER, PEER_INSTALL, Benchmark, Case, Options
 from openfold.benchmarks.compare import Row
+from openfold.benchmarks.convergence.run import run_convergence
 from openfold.benchmarks.data.run import run_data_benchmark
 from openfold.benchmarks.gpu_counts import count_calls, gpu_counts
 from openfold.errors import InputError
@@ -72,6 +73,8 @@ def _call_counts(case: Case) -> list[Row]:
 
 
 def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
+    if name == "convergence":
+        return run_convergence(options)
     cases = _cases(BENCHMARKS[name], options)
     if name == "data":
         topics = run_data_benchmark(options.data_scale).items()
@@ -98,9 +101,12 @@ def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
 
 def _table(rows: list[Row]) -> list[str]:
     columns: dict[str, tuple[str, Callable[[Any], str]]] = {
-        **{key: (key, str) for key in ("name", "residues", "rows", "blocks")},
+        **{key: (key, str) for key in ("chain", "name", "residues", "rows", "blocks", "reached")},
+        "steps": ("steps", "{:g}".format),
         "value": ("value", lambda x: f"{x:,.4g}" if isinstance(x, float) else str(x)),
         "seconds": ("seconds", "{:.4g}".format),
+        "steps_ratio": ("of tiny's steps", "{:.2f}".format),
+        "seconds_ratio": ("of tiny's time", "{:.2f}".format),
         "planned_bytes": ("planned", format_bytes),
         "peak_bytes": ("peak", format_bytes),
         "aten_calls": ("aten calls", "{:,}".format),

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from openfold.benchmarks import workloads
 from openfold.benchmarks.case import OURS, Case
+from openfold.benchmarks.lifetime import end_with_parent
 from openfold.memory.budget import training_shape
 from openfold.memory.meters import TensorMeter, allocator_peak
 from openfold.memory.plan import Planner
@@ -22,6 +23,7 @@ _MATMUL_SIZE = {"cpu": 1024, "cuda": 8192}
 
 
 def start(case: Case) -> None:
+    end_with_parent()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries' greetings must not reach --json
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     torch.set_num_threads(case.threads)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from openfold.data.catalog.catalog import Catalog, set_title, some_of
+from openfold.data.catalog.catalog import Catalog, Drop, set_title, some_of
 from openfold.data.survey import ChainReport
 
 AUDIT_FORMAT = 1
 _LISTED = 50
+_BY_CHOICE = (Drop.FILTER, Drop.HELD_OUT)
 _BAR_WIDTH = 40
 _BIN_EDGES = {
     "length": ("Length (residues)", (0, 32, 64, 128, 256, 384, 512, 1024)),
@@ -73,7 +74,10 @@ def describe_set(audit: dict[str, Any]) -> list[str]:
     lines = [f"{set_title(audit['kind'])}: {len(chains):,} chain(s) are usable"]
     lines += [f"  {some_of(list(audit['chains']), _LISTED)}"] if chains else []
     lines += [f"  {note}" for note in audit["notes"]]
-    lines += listing("Dropped chains", [f"{k}: {v}" for k, v in audit["dropped"].items()])
+    causes = Counter(audit["dropped"].values())
+    lines += [f"  left out {causes[cause]:,}, {cause}" for cause in _BY_CHOICE if causes[cause]]
+    faults = [f"{k}: {v}" for k, v in audit["dropped"].items() if v not in _BY_CHOICE]
+    lines += listing("Dropped chains", faults)
     lines += listing("Unreadable structures", audit["unreadable_structures"])
     lines += listing(
         "Used despite a mismatch", [f"{k}: {v}" for k, v in audit["mismatches"].items()]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from openfold.data import audit
+from openfold.data import audit, leaks
 from openfold.data.catalog.build import build_catalog
 from openfold.data.catalog.catalog import some_of
 from openfold.data.sources import DataSources
@@ -26,15 +26,16 @@ def check_data(
         audits[source.kind] = audit.audit_set(catalog, reports)
         print(*audit.describe_set(audits[source.kind]), "", sep="\n", flush=True)
 
-    overlap = {}
+    overlap, nearest = {}, {}
     if validation := catalogs.pop("validation", None):
         overlap = audit.shared_sequences(validation, list(catalogs.values()))
         title = "Validation chains whose sequence is also trained on"
         lines = audit.listing(title, [f"{name}: {some_of(same)}" for name, same in overlap.items()])
-        print("\n".join(lines).strip() or f"{title}: 0")
+        nearest = leaks.nearest_chains(validation, list(catalogs.values()), workers)
+        print("\n".join([*lines, *leaks.describe_nearest(nearest)]).strip())
     if output:
         record = {"format": audit.AUDIT_FORMAT, "sets": audits, "validation_overlap": overlap}
-        write_json(output, record)
+        write_json(output, record | {"validation_nearest": nearest})
     if empty := [kind for kind, found in audits.items() if not found["chains"]]:
         raise InputError(
             f"No chain of the {empty[0]} set can be loaded; the causes are listed above."

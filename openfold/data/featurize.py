@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,8 +11,9 @@ from ml_collections import ConfigDict
 
 from openfold.data.multimer import identity
 from openfold.data.multimer.alignment import build_alignment
-from openfold.data.records import ChainData
+from openfold.data.records import ChainData, Msa
 from openfold.data.transforms import crops
+from openfold.data.transforms.msa import shuffle_after_query
 from openfold.data.transforms.passes import Arrays, draw_pass, pack_passes
 from openfold.data.transforms.templates import template_features
 from openfold.np.residue_constants import atom_order
@@ -70,7 +71,7 @@ def featurize(
     if common.use_templates:
         arrays |= template_features(chains, crop, settings, multimer, template_rng)
 
-    alignment = build_alignment(chains, config)
+    alignment = build_alignment(_with_sampled_msas(chains, config, seed), config)
     if common.resample_msa_in_recycling:
         drawn = [draw_pass(alignment, config, mode, rng) for rng in pass_rngs]
     else:
@@ -86,6 +87,18 @@ def featurize(
     if mode == "predict":
         logger.warning(notice)
     return Sample(name, arrays, (notice,))
+
+
+def _with_sampled_msas(
+    chains: Sequence[ChainData], config: ConfigDict, seed: int
+) -> list[ChainData]:
+    """Each distillation sample sees other rows, and fewer than its teacher (supplement 1.3)."""
+    most, rng = config.data.train.max_distillation_msa_clusters, np.random.default_rng(seed % 2**64)
+
+    def sampled(msa: Msa) -> Msa:
+        return msa.select(np.sort(shuffle_after_query(np.arange(len(msa)), rng)[:most]))
+
+    return [replace(c, msa=sampled(c.msa)) if c.is_distillation else c for c in chains]
 
 
 def _passes(config: ConfigDict, mode: Mode, seed: int) -> int:

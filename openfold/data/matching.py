@@ -57,6 +57,11 @@ def match_closely(fragment: str, sequence: str, expected_start: int = 0) -> Matc
     return best if best.is_close(min(len(fragment), len(sequence))) else None
 
 
+def match_ends_free(fragment: str, sequence: str) -> Match:
+    """The best alignment when either may overhang the other at both ends."""
+    return _align(fragment, sequence, False)
+
+
 def match_homologue(fragment: str, sequence: str) -> Match:
     """The best local alignment, with BLAST's scores."""
     return _align(fragment, sequence, True)
@@ -70,7 +75,8 @@ def _mismatches(fragment: str, sequence: str, places: np.ndarray) -> int:
 
 
 def _align(fragment: str, sequence: str, distant: bool) -> Match:
-    standard = (decode_tokens(encode_aligned(text)) for text in (fragment, sequence))
+    # A gap within a query, which BLOSUM has no letter for, stands for a residue that is not known.
+    standard = (decode_tokens(encode_aligned(x)).replace("-", "X") for x in (fragment, sequence))
     places = np.full(len(fragment), -1)
     alignment = next(iter(_aligner(distant).align(*standard)), None)
     if alignment is None:

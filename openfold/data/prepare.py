@@ -30,7 +30,7 @@ def write_cache_jsons(
     """Describe every structure of the set's folder. Returns the flags that take the files."""
     entries = _describe(catalog.structures, source, workers)
     if source.cluster_path:
-        Clusters(source.cluster_path).assign(entries)
+        Clusters(source.cluster_path, entries).assign(entries)
     if source.kind == "validation":
         write_mmcif_cache(path := folder / "val_mmcif_cache.json", entries)
         return {"--val_mmcif_data_cache_path": path}
@@ -53,7 +53,8 @@ def _describe(structures: Structures, source: DataSource, workers: int) -> dict[
     entries, errors = scan_structures(structures, entry_ids, source.cache_dir, workers)
     for error in errors.values():
         logger.warning("left out of the cache file: %s", error)
-    return {entry_id: info for entry_id, info in entries.items() if info.sequences}
+    # JSON cannot hold a name that is not Unicode. Such a file is read at each start.
+    return {name: info for name, info in entries.items() if info.sequences and name.isprintable()}
 
 
 def pack_alignments(catalog: Catalog, folder: Path, shards: int) -> Path:

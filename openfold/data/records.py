@@ -126,8 +126,8 @@ class Structure:
 class ChainData:
     """All that the feature pipeline needs of one chain. A prediction target has no structure.
 
-    For a distillation chain the pLDDT mask and the row cap are already applied. `notes` tells
-    of files that were used although they did not quite fit.
+    For a distillation chain the pLDDT mask is already applied. `notes` tells of files that did
+    not quite fit, or were not used.
     """
 
     name: str

@@ -47,11 +47,15 @@ class TemplateSource:
 
 @dataclass(frozen=True)
 class DataSource:
-    """One set of structures with their alignments. Without `cache_dir` nothing is cached."""
+    """One set of structures with their alignments.
+
+    Without `alignment_dir` each chain is its own MSA, and without `cache_dir` nothing is cached.
+    `filter_path` lists what to keep, and `held_out_path` the entries to leave out.
+    """
 
     kind: Kind
     structure_dir: Path
-    alignment_dir: Path
+    alignment_dir: Path | None
     template_dir: Path | None = None
     max_template_date: date | None = None
     obsolete_path: Path | None = None
@@ -64,6 +68,7 @@ class DataSource:
     cluster_path: Path | None = None
     duplicates_path: Path | None = None
     cache_dir: Path | None = None
+    held_out_path: Path | None = None
 
     def __post_init__(self) -> None:
         _accept_text(self)

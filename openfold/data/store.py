@@ -5,9 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import re
-import string
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
@@ -17,20 +16,20 @@ from ml_collections import ConfigDict
 from openfold.data.cache.feature_cache import FeatureCache
 from openfold.data.cache.msas import load_msas
 from openfold.data.cache.structures import StructureLoader
-from openfold.data.catalog.build import pick_chain
+from openfold.data.catalog.build import names_file, pick_chain
 from openfold.data.catalog.catalog import Catalog, some_of
 from openfold.data.catalog.layouts import Alignments, Structures
 from openfold.data.readers.blob import Blob
-from openfold.data.readers.lists import split_name
+from openfold.data.readers.names import split_name
 from openfold.data.records import ChainData, ChainStructure, Templates
 from openfold.data.sources import DataSource, TemplateSource
+from openfold.data.targets import chain_letters, check_size
 from openfold.data.templates.custom import CustomTemplates
 from openfold.data.templates.library import Query, TemplateLibrary
 from openfold.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_CHAIN_LETTERS = string.ascii_uppercase + string.ascii_lowercase + string.digits
 _MAX_LOGGED_NOTES = 5
 
 
@@ -47,8 +46,6 @@ class ChainStore:
 
         data = config.data
         self._max_rows, self._max_pairing_rows = _row_limits(config)
-        if self._is_distillation:
-            self._max_rows = min(self._max_rows, data.train.max_distillation_msa_clusters)
         self._min_plddt = data.filters.min_distillation_plddt
         self._min_template_age = timedelta(days=data.filters.min_template_age_days)
         self._template_count = data.eval.max_template_hits
@@ -86,9 +83,10 @@ class ChainStore:
 
     def read(self, index: int) -> ChainData:
         """As `load`, but leaves it to the caller to report the chain's notes."""
-        structure, resolution, released = self._structure(index)
+        structure, resolution, released, own_file = self._structure(index)
         sequence = structure.sequence
-        blobs = self.catalog.alignments.files(os.fsdecode(self.catalog.alignment_names[index]))
+        filed_as = os.fsdecode(self.catalog.alignment_names[index])
+        blobs, others = self.catalog.alignments.sort_files(filed_as)
         msas = load_msas(self.cache, blobs, sequence, self._max_rows, self._max_pairing_rows)
         templates = Templates.empty(len(sequence))
         if self._library:
@@ -96,6 +94,7 @@ class ChainStore:
             latest = self._latest_template(released)
             query = Query(sequence, self._template_count, latest, self._is_multimer, own_entry)
             templates = self._library.templates(blobs, query)
+        msa_notes = msas.notes if self.source.alignment_dir else ()  # The catalog says it once.
         unresolved = () if structure.mask.any() else ("no atom is resolved or confident",)
         return ChainData(
             name=self.catalog.name(index),
@@ -107,11 +106,11 @@ class ChainStore:
             structure=structure,
             resolution=resolution,
             is_distillation=self._is_distillation,
-            notes=msas.notes + unresolved,
+            notes=msa_notes + _unused_note(others, own_file) + unresolved,
         )
 
-    def _structure(self, index: int) -> tuple[ChainStructure, float, str | None]:
-        """The chain, and its entry's resolution and release date."""
+    def _structure(self, index: int) -> tuple[ChainStructure, float, str | None, Blob]:
+        """The chain, and its entry's resolution, release date and file."""
         entry_id = self.catalog.entry_name(self.catalog.entries[index])
         blob = self.catalog.structures.find(entry_id)
         if blob is None:
@@ -119,11 +118,11 @@ class ChainStore:
         info = self._loader.info(blob)
         name, chain_id = self.catalog.name(index), os.fsdecode(self.catalog.chain_ids[index])
         wanted = chain_id or split_name(name)[1]
-        picked = pick_chain(info.sequences, wanted, name.lower() == entry_id)
+        picked = pick_chain(info.sequences, wanted, names_file(name, entry_id))
         chain = self._loader.chain(blob, picked or wanted)
         if self._is_distillation:
-            return _confident_part(chain, self._min_plddt), 0.0, info.release_date
-        return chain, info.resolution or 0.0, info.release_date
+            return _confident_part(chain, self._min_plddt), 0.0, info.release_date, blob
+        return chain, info.resolution or 0.0, info.release_date, blob
 
     def _latest_template(self, released: str | None) -> date | None:
         own = date.fromisoformat(released) - self._min_template_age if released else None
@@ -135,6 +134,12 @@ def _confident_part(chain: ChainStructure, min_plddt: float) -> ChainStructure:
     plddt = chain.b_factors * (100 if chain.b_factors.max() <= 1 else 1)
     mask = chain.mask & (plddt > min_plddt)[:, None]
     return replace(chain, mask=mask, positions=chain.positions * mask[..., None])
+
+
+def _unused_note(blobs: list[Blob], own_file: Blob | None = None) -> tuple[str, ...]:
+    """A set may keep a chain's structure beside its alignments."""
+    names = sorted(blob.name for blob in blobs if not own_file or blob.name != own_file.name)
+    return (f"not used, as no format of ours: {some_of(names, 10)}",) if names else ()
 
 
 def _row_limits(config: ConfigDict) -> tuple[int, int]:
@@ -158,57 +163,64 @@ def load_target(
     A chain's files are in `alignment_dir/<name>/` or `<name>.a3m`. Those under `target_name`,
     such as ColabFold's a3m of a complex, serve every chain.
     """
+    check_size(target_name or "The target", [sequence for _, sequence in chains])
     alignments = Alignments(Path(alignment_dir)) if alignment_dir is not None else None
     cache = FeatureCache(None)
     finder = _template_finder(templates, config, cache)
     first_with: dict[str, ChainData] = {}
-    for name, sequence in chains:
+    copies = Counter(sequence for _, sequence in chains)
+    for index, (name, sequence) in enumerate(chains):
         if sequence in first_with:
             continue
-        blobs = _target_files(alignments, chains, sequence, target_name) if alignments else []
+        names = _filed_under(alignments, chains, sequence, target_name) if alignments else []
+        files = [alignments.sort_files(filed) for filed in names if alignments]
+        blobs = list(dict.fromkeys(blob for read, _ in files for blob in read))
+        unused = _unused_note([blob for _, others in files for blob in others])
         msas = load_msas(cache, blobs, sequence, *_row_limits(config))
-        found = _target_templates(finder, templates, blobs, sequence, config)
+        rank = sum(len(other) == len(sequence) for _, other in chains[:index])
+        found = _target_templates(finder, templates, blobs, sequence, config, rank)
         chain = ChainData(name, "", sequence, msas.msa, msas.pairing, found, notes=msas.notes)
         first_with[sequence] = chain
         if alignments and not blobs:
             logger.warning("%s: no alignments in %s; using the sequence alone", name, alignment_dir)
-        elif blobs and chain.notes:
-            logger.warning("%s: %s", name, "; ".join(chain.notes))
+        if notes := (chain.notes if blobs else ()) + unused:
+            logger.warning("%s: %s", name, "; ".join(notes))
+        if msas.copies not in (1, copies[sequence]):
+            logger.warning(
+                "%s: its alignment was made for %d copies, but the target has %d. To predict them "
+                "all, repeat the sequence with ':' between the copies.",
+                *(name, msas.copies, copies[sequence]),
+            )
         if finder:
             _report_templates(name, found)
     return [
-        replace(first_with[sequence], name=name, chain_id=_chain_id(index))
-        for index, (name, sequence) in enumerate(chains)
+        replace(first_with[sequence], name=name, chain_id=chain_id)
+        for (name, sequence), chain_id in zip(chains, chain_letters(len(chains)), strict=True)
     ]
 
 
-def _chain_id(index: int) -> str:
-    rounds, letter = divmod(index, len(_CHAIN_LETTERS))
-    return (_chain_id(rounds - 1) if rounds else "") + _CHAIN_LETTERS[letter]
-
-
-def _target_files(
+def _filed_under(
     alignments: Alignments,
     chains: Sequence[tuple[str, str]],
     sequence: str,
     target_name: str | None,
-) -> list[Blob]:
-    """The files of the first copy that has any, and those of the whole target."""
-    copies = (_files_named(alignments, name) for name, other in chains if other == sequence)
-    own = next(filter(None, copies), [])
-    if target_name is None or any(name == target_name for name, _ in chains):
-        return own
-    return list(dict.fromkeys([*own, *_files_named(alignments, target_name, exact=True)]))
+) -> list[str]:
+    """The name of the first copy that has files, and that of the whole target."""
+    copies = [name for name, other in chains if other == sequence]
+    spellings = (filed for name in copies for filed in _spellings(alignments, name, exact=False))
+    names = [next(filter(alignments.files, spellings), copies[0])]
+    if target_name is not None and all(name != target_name for name, _ in chains):
+        spellings = _spellings(alignments, target_name, exact=True)
+        names.append(next(filter(alignments.files, spellings), target_name))
+    return list(dict.fromkeys(names))
 
 
-def _files_named(alignments: Alignments, name: str, exact: bool = False) -> list[Blob]:
+def _spellings(alignments: Alignments, name: str, exact: bool) -> Generator[str, None, None]:
     """Also in another case, and under OpenFold's tag, which is the name's first word."""
-    if files := alignments.files(name):
-        return files
-    spellings = [other for other in alignments.table.names() if other.lower() == name.lower()]
+    yield name
+    yield from (other for other in alignments.table.names() if other.lower() == name.lower())
     if not exact:
-        spellings.append(re.split(r"\W", name)[0])
-    return next(filter(None, map(alignments.files, spellings)), [])
+        yield re.split(r"\W", name)[0]
 
 
 def _template_finder(
@@ -233,12 +245,13 @@ def _target_templates(
     blobs: list[Blob],
     sequence: str,
     config: ConfigDict,
+    rank: int,
 ) -> Templates:
     count = config.data.predict.max_template_hits
     if finder is None or source is None:
         return Templates.empty(len(sequence))
     if isinstance(finder, CustomTemplates):
-        return finder.templates(sequence, count)
+        return finder.templates(sequence, count, rank)
     query = Query(sequence, count, source.max_template_date, config.globals.is_multimer)
     return finder.templates(blobs, query)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from openfold.data.records import ChainData
-from openfold.data.search.pipeline import SearchOptions, align_chains
+from openfold.data.search.pipeline import Complex, SearchOptions, align_chains
 from openfold.data.sources import TemplateSource
 from openfold.data.store import load_target
 from openfold.data.targets import Target, safe_name
@@ -19,6 +19,7 @@ from openfold.inference import outputs, ranking
 from openfold.inference.outputs import OutputOptions
 from openfold.inference.predictor import Predictor
 from openfold.np.prediction import Prediction
+from openfold.reports.structures import pdb_obstacle
 from openfold.reports.target_page import write_target_report
 from openfold.settings.storage import config_to_dict
 
@@ -115,7 +116,9 @@ class PredictionJob:
     def _tasks(self, target: Target) -> list[_Task]:
         inputs = self.inputs
         if inputs.search is not None and inputs.alignment_dir is not None:
-            align_chains(target.chains, inputs.alignment_dir, inputs.search)
+            pairs = self.predictors[0].config.globals.is_multimer
+            complexes = [Complex.of_target(target.name, target.chains)] if pairs else []
+            align_chains(target.chains, inputs.alignment_dir, inputs.search, complexes=complexes)
         loaded: dict[str, list[ChainData]] = {}
         tasks = []
         for predictor, folder in zip(self.predictors, self._folders, strict=True):
@@ -141,9 +144,16 @@ class PredictionJob:
             for entry in earlier["predictions"]
             if "relaxation_error" in entry
         }
+        too_large = {
+            self.root / entry["files"]["scores"]
+            for entry in earlier["predictions"]
+            if "pdb_error" in entry
+        }
         wanted = [Path(f"{stem}.html")]
         for task in tasks:
             paths = self.options.paths(task.stem)
+            if paths["scores"] in too_large:
+                paths = dataclasses.replace(self.options, cif=True).paths(task.stem)
             if paths["unrelaxed"] in excused:
                 paths.pop("relaxed", None)
             wanted += paths.values()
@@ -190,16 +200,19 @@ class PredictionJob:
         scores = {"pLDDT": prediction.mean_plddt, "pTM": prediction.ptm, "ipTM": prediction.iptm}
         shown = ", ".join(f"{k} {value:.3g}" for k, value in scores.items() if value is not None)
         logger.info("%s, seed %d: %s", task.predictor.path, task.seed, shown)
-        outputs.write_unrelaxed(prediction, raw, task.stem, self.options)
-        error = None
-        if self.options.relax:
+        options, errors = self.options, {}
+        if not options.cif and (obstacle := pdb_obstacle(prediction)):
+            logger.warning("%s is written as ModelCIF. %s", task.stem.name, obstacle)
+            options, errors = dataclasses.replace(options, cif=True), {"pdb_error": obstacle}
+        outputs.write_unrelaxed(prediction, raw, task.stem, options)
+        if options.relax:
             with _timed(seconds, "relaxation"):
                 settings = task.predictor.config.relax
-                error = outputs.write_relaxed(prediction, settings, task.stem, self.options)
+                if error := outputs.write_relaxed(prediction, settings, task.stem, options):
+                    errors["relaxation_error"] = error
         files = {
             role: path.relative_to(self.root).as_posix()
-            for role, path in self.options.paths(task.stem).items()
+            for role, path in options.paths(task.stem).items()
             if path.is_file()
         }
-        entry = ranking.describe(prediction, task.predictor.path, files)
-        return entry | ({"relaxation_error": error} if error else {})
+        return ranking.describe(prediction, task.predictor.path, files) | errors

@@ -3,14 +3,16 @@
 import dataclasses
 import logging
 import pickle
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from openfold.errors import InputError
-from openfold.files import atomic_write, read_json, write_json
+from openfold.files import atomic_write
 from openfold.inference.relax.amber import relax
+from openfold.inference.timings import TimingsFile
 from openfold.np.prediction import Prediction
 from openfold.reports.scores import write_scores
 from openfold.reports.structures import write_structure
@@ -21,6 +23,7 @@ _ENDINGS = (
     *(f"_{state}.{kind}" for state in ("unrelaxed", "relaxed") for kind in ("pdb", "cif")),
     *("_scores.json", "_output_dict.pkl"),
 )
+_timings_file = lru_cache(maxsize=1)(TimingsFile)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +79,5 @@ def write_relaxed(
 
 def record_timings(directory: Path, name: str, seconds: dict[str, float]) -> None:
     """Add a target to `timings.json`, keeping those of earlier runs."""
-    path = directory / "timings.json"
-    try:
-        timings = dict(read_json(path))
-    except (ValueError, TypeError):
-        timings = {}
-    write_json(path, timings | {name: {step: round(s, 3) for step, s in seconds.items()}})
+    rounded = {step: round(spent, 3) for step, spent in seconds.items()}
+    _timings_file(directory / "timings.json").record(name, rounded)

@@ -28,12 +28,12 @@ from openfold.features import Batch
 from openfold.files import PathLike
 from openfold.inference.folded import Folded
 from openfold.memory.budget import fit_inference
-from openfold.memory.capacity import is_out_of_memory
+from openfold.memory.capacity import device_budget, format_bytes, host_memory, is_out_of_memory
 from openfold.model.model import AlphaFold
 from openfold.np.prediction import Prediction
 from openfold.np.protein import Protein
 from openfold.ops.policy import LEAN_TILE_BYTES, ExecutionPolicy, set_policy
-from openfold.weights.loading import load_model
+from openfold.weights.loading import LoadedWeights, model_from, read_weights
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Predictor:
 
     def __init__(
         self,
-        weights: PathLike,
+        weights: PathLike | LoadedWeights,
         overrides: Mapping[str, Any] | None = None,
         *,
         preset: str | None = None,
@@ -97,15 +97,10 @@ class Predictor:
         build: Callable[[ConfigDict], AlphaFold] = AlphaFold,
     ) -> None:
         self.device = find_device(device)
-        self.path = Path(weights)
-        self.model = load_model(
-            weights,
-            overrides,
-            preset=preset,
-            trust_pickle=trust_pickle,
-            partial=partial_weights,
-            build=build,
-        )
+        if not isinstance(weights, LoadedWeights):
+            weights = read_weights(weights, trust_pickle)
+        self.path = Path(weights.source)
+        self.model = model_from(weights, overrides, preset, partial=partial_weights, build=build)
         self.config = self.model.config
         self.memory_budget = memory_budget
         self.chain_gap = chain_gap
@@ -174,6 +169,7 @@ class Predictor:
         self, chains: Sequence[ChainData], seed: int, gradients: bool
     ) -> tuple[Batch, Outputs, Outputs, np.ndarray]:
         """The features, the outputs, those of them that a `Prediction` holds, and the whole MSA."""
+        self._check_length(sum(len(chain.sequence) for chain in chains))
         if not self._announced:
             announce(self.model, self.model.policy, self.device)
             self._announced = True
@@ -187,6 +183,16 @@ class Predictor:
             hint = "try --precision bf16 or 32" if half else "the weights may be damaged"
             raise InputError(f"{self.path} predicts values that are not finite; {hint}")
         return features, out, arrays, msa
+
+    def _check_length(self, length: int) -> None:
+        """Refuse at once what no setting can fit: two pair representations, in half precision."""
+        least = 4 * length**2 * self.config.globals.c_z
+        is_gpu = self.device.type == "cuda"
+        if least > (total := device_budget(self.device) if is_gpu else host_memory()):
+            raise InputError(
+                f"{length:,} residues need over {format_bytes(least)} with any settings, and "
+                f"{self.device} has {format_bytes(total)}. Predict overlapping parts instead."
+            )
 
     def release(self) -> None:
         """Move the weights off the device until the next prediction."""

@@ -43,19 +43,32 @@ def compute_tm(
     no_bins: int = 64,
 ) -> Float[Tensor, "*batch"]:
     """pTM, or with `interface` ipTM, which is 0 for one chain. Give padding a weight of 0."""
+    if interface and asym_id is None:
+        raise ValueError("the interface score needs asym_id")
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    chains = asym_id if interface else None
+    return expected_tm(probabilities, residue_weights, chains, max_bin, no_bins)
+
+
+def expected_tm(
+    probabilities: Float[Tensor, "*batch res res bins"],
+    residue_weights: Float[Tensor, "*batch res"] | None,
+    chains: Int[Tensor, "*batch res"] | None,
+    max_bin: float,
+    no_bins: int,
+) -> Float[Tensor, "*batch"]:
+    """pTM, or with `chains` ipTM. Scores that share one softmax keep nothing more for backward."""
     if residue_weights is None:
-        residue_weights = torch.ones(logits.shape[-2], device=logits.device)
-    weights = residue_weights.float().expand(logits.shape[:-2])
+        residue_weights = torch.ones(probabilities.shape[-2], device=probabilities.device)
+    weights = residue_weights.float().expand(probabilities.shape[:-2])
     pairs = pair_mask(weights)
-    if interface:
-        if asym_id is None:
-            raise ValueError("the interface score needs asym_id")
-        pairs = pairs * (asym_id.unsqueeze(-1) != asym_id.unsqueeze(-2))
+    if chains is not None:
+        pairs = pairs * (chains.unsqueeze(-1) != chains.unsqueeze(-2))
 
     d0 = 1.24 * (weights.sum(-1).clamp(min=19) - 15) ** (1 / 3) - 1.8
-    centres = _error_bin_centres(logits, max_bin, no_bins)
+    centres = _error_bin_centres(probabilities, max_bin, no_bins)
     bin_scores = 1 / (1 + (centres / d0[..., None, None, None]) ** 2)
-    pair_scores = (logits.softmax(-1, dtype=torch.float32) * bin_scores).sum(-1)
+    pair_scores = (probabilities * bin_scores).sum(-1)
     by_alignment = masked_mean(pairs, pair_scores, -1, eps=1e-8)
     best = (by_alignment * weights).argmax(-1, keepdim=True)
     return by_alignment.gather(-1, best).squeeze(-1)

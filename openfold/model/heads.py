@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from openfold.execution.compiling import compilable
-from openfold.metrics.confidence import compute_plddt, compute_predicted_aligned_error, compute_tm
+from openfold.metrics.confidence import compute_plddt, compute_predicted_aligned_error, expected_tm
 from openfold.model.primitives import LayerNorm, Linear
 from openfold.ops.policy import PolicyModule
 from openfold.ops.precision import without_autocast
@@ -72,11 +72,13 @@ class AuxiliaryHeads(PolicyModule):
     def _scores(self, logits: Tensor, outputs: Mapping[str, Any]) -> dict[str, Tensor]:
         mask, asym_id = outputs.get("seq_mask"), outputs.get("asym_id")
         bins = {"max_bin": self.config.tm.get("max_bin", 31.0), "no_bins": logits.shape[-1]}
-        scores = {"ptm_score": compute_tm(logits, mask, **bins)}
+        scores = compute_predicted_aligned_error(logits, **bins)
+        probabilities = scores["aligned_confidence_probs"]
+        scores["ptm_score"] = expected_tm(probabilities, mask, None, **bins)
         if asym_id is not None:
-            scores["iptm_score"] = compute_tm(logits, mask, asym_id, interface=True, **bins)
+            scores["iptm_score"] = expected_tm(probabilities, mask, asym_id, **bins)
             scores["weighted_ptm_score"] = (
                 self.config.tm.iptm_weight * scores["iptm_score"]
                 + self.config.tm.ptm_weight * scores["ptm_score"]
             )
-        return scores | compute_predicted_aligned_error(logits, **bins)
+        return scores

@@ -1,4 +1,4 @@
-"""Layout of the line charts that `chart.html` draws as SVG.
+"""Layout of the line charts that `parts.html` draws as SVG.
 
 Training redraws them as it goes, so they need no plotting library, and their size does not grow
 with the run: a long series is shown as the mean and the range of each stretch of steps.
@@ -38,6 +38,7 @@ class Chart:
     logarithmic: bool
     not_finite: int
     not_finite_at: list[float]
+    marked_at: float | None = None
 
 
 class _Axis(NamedTuple):
@@ -63,14 +64,18 @@ class _Axis(NamedTuple):
 
 
 def line_chart(
-    title: str, curves: list[tuple[str, str, Series]], last_step: float, may_use_log: bool = False
+    title: str,
+    curves: list[tuple[str, str, Series]],
+    last_step: float,
+    may_use_log: bool = False,
+    marked_step: float | None = None,
 ) -> Chart:
     """A chart of (label, colour, series) curves from step 0 to `last_step`."""
     drawn = [np.abs(series.values) < _LARGEST_DRAWN for *_, series in curves]
     pairs = list(zip(curves, drawn, strict=True))
     values = np.concatenate([series.values[kept] for (*_, series), kept in pairs])
     lost = np.concatenate([series.steps[~kept] for (*_, series), kept in pairs])
-    x = _Axis(0, max(last_step, 1), LEFT, RIGHT)
+    x = _Axis(0, max(last_step, marked_step or 0, 1), LEFT, RIGHT)
     y = _value_axis(values, may_use_log)
     return Chart(
         title=title,
@@ -80,7 +85,16 @@ def line_chart(
         logarithmic=y.logarithmic,
         not_finite=len(lost),
         not_finite_at=np.unique(x.place(lost).round()).tolist(),
+        marked_at=None if marked_step is None else float(x.place(np.array(marked_step, float))),
     )
+
+
+def constant_value(curves: list[Series]) -> float | None:
+    """The one finite value that all the curves keep to, but for the rounding of their means."""
+    values = np.concatenate([np.empty(0), *(series.values for series in curves)])
+    if not len(values) or not (np.abs(values) < _LARGEST_DRAWN).all():
+        return None
+    return float(values[-1]) if np.allclose(values, values[-1], rtol=1e-6, atol=0) else None
 
 
 def short_number(value: float, digits: int = 3) -> str:

@@ -5,6 +5,7 @@ import math
 import sys
 from array import array
 from collections import defaultdict
+from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,14 +21,36 @@ class Series(NamedTuple):
 
 def read_history(path: Path) -> dict[str, Series]:
     """Lines that are cut short or are no record are passed over: the run may be writing."""
-    logged: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    if path.is_file():
-        with path.open("rb") as file:
-            for line in file:
-                step, metrics = _parse(line)
-                for name, value in metrics.items():
-                    logged[name].extend((step, value))
-    return {name: _latest(*np.frombuffer(pairs).reshape(-1, 2).T) for name, pairs in logged.items()}
+    return GrowingHistory(path).read()
+
+
+class GrowingHistory:
+    """For a file of which only the end changes. Each `read` parses only what is new."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+        self._logged: dict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def read(self) -> dict[str, Series]:
+        last = b""  # a run adds to its last line, so that one is read again
+        if self._path.is_file():
+            if self._path.stat().st_size < self._position:  # someone has removed rows
+                self._position = 0
+            with self._path.open("rb") as file:
+                file.seek(self._position)
+                for line in file:
+                    _add(last, self._logged)
+                    self._position += len(last)
+                    last = line
+        logged = deepcopy(self._logged)
+        _add(last, logged)
+        return {k: _latest(*np.frombuffer(pairs).reshape(-1, 2).T) for k, pairs in logged.items()}
+
+
+def _add(line: bytes, logged: dict[str, "array[float]"]) -> None:
+    step, metrics = _parse(line)
+    for name, value in metrics.items():
+        logged[name].extend((step, value))
 
 
 def _parse(line: bytes) -> tuple[float, dict[str, float]]:

@@ -1,65 +1,37 @@
 """A training run's `report.html`, from the files in its folder."""
 
 import json
-import logging
-from collections.abc import Iterator
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from openfold.errors import InputError
-from openfold.files import read_json
 from openfold.np.protein import Protein
 from openfold.reports import charts
-from openfold.reports.charts import Chart, line_chart, short_number
-from openfold.reports.history import Series, read_history
+from openfold.reports.chain_table import chain_table, confidence_scatters, structure_choices
+from openfold.reports.charts import Chart, constant_value, line_chart, short_number
+from openfold.reports.history import Series
+from openfold.reports.metric_names import SECTIONS, SPLITS, metrics_among, title_of
 from openfold.reports.pages import write_page
+from openfold.reports.run_record import UNKNOWN, RunRecord, read_run, score_text
+from openfold.reports.standing import Standing
 from openfold.reports.style import BLUE, ORANGE
-from openfold.reports.viewer import superposed_view
+from openfold.reports.validated import ValidatedChain
+from openfold.reports.viewer import choice_view
 
-logger = logging.getLogger(__name__)
-
-_ACCURACY, _LOSSES, _OPTIMIZER, _SPEED = _SECTIONS = (
-    "Accuracy",
-    "Losses",
-    "Optimizer",
-    "Speed and data",
-)
-_SPLITS = {"train": ("training", BLUE), "val": ("validation", ORANGE)}
-
-
-class _Metric(NamedTuple):
-    section: str
-    title: str
-    unit: float = 1
-
-
-# In the order shown. Any other `train/` or `val/` metric is a term of the loss.
-_METRICS = {
-    "lddt_ca": _Metric(_ACCURACY, "lDDT-Cα"),
-    "drmsd_ca": _Metric(_ACCURACY, "dRMSD-Cα (Å)"),
-    "alignment_rmsd": _Metric(_ACCURACY, "RMSD-Cα (Å)"),
-    "gdt_ts": _Metric(_ACCURACY, "GDT-TS"),
-    "gdt_ha": _Metric(_ACCURACY, "GDT-HA"),
-    "loss": _Metric(_LOSSES, "Total loss"),
-    "unscaled_loss": _Metric(_LOSSES, "Total loss before length scaling"),
-    "grad_norm": _Metric(_OPTIMIZER, "Gradient norm"),
-    "learning_rate": _Metric(_OPTIMIZER, "Learning rate"),
-    "skipped_steps": _Metric(_OPTIMIZER, "Skipped steps"),
-    "loss_scale": _Metric(_OPTIMIZER, "Loss scale"),
-    "samples_per_second": _Metric(_SPEED, "Samples per second"),
-    "data_wait_share": _Metric(_SPEED, "Time spent waiting for data (%)", 0.01),
-    "peak_memory_bytes": _Metric(_SPEED, "Peak memory (GiB)", 2**30),
-    "skipped_chains": _Metric(_SPEED, "Skipped chains"),
-}
-_CARDS = {
-    "train/loss": "Training loss",
+_COLOURS = {"train": BLUE, "val": ORANGE}
+_LATEST = {
     "train/lddt_ca": "Training lDDT-Cα",
-    "val/lddt_ca": "Validation lDDT-Cα",
-    "val/chains": "Samples validated",
-    "train/skipped_steps": "Skipped steps",
+    "train/loss": "Training loss",
     "train/samples_per_second": "Samples per second",
 }
+_MOST_CARDS = 6
+
+
+class _Card(NamedTuple):
+    label: str
+    value: str
+    note: str = ""
 
 
 def write_run_report(
@@ -67,70 +39,116 @@ def write_run_report(
     predicted: Protein | None = None,
     true: Protein | None = None,
     name: str | None = None,
+    history: dict[str, Series] | None = None,
+    chains: Sequence[ValidatedChain] = (),
 ) -> Path:
-    """Write `report.html` from `metrics.jsonl` and `config.json`, and return its path.
+    """Write `report.html` from the run's summary, metrics and config, and return its path.
 
-    `predicted` and `true` are the sample called `name`, residue for residue. Whatever is missing
-    or not finite is left out, so that the page of a failing run still gets written.
+    `chains` are those of the latest validation. Where none has a structure, `predicted` and `true`
+    are shown: the sample called `name`, residue for residue. Whatever is missing or not finite is
+    left out, so that the page of a failing run still gets written.
     """
     run_dir = Path(run_dir)
-    history = read_history(run_dir / "metrics.jsonl")
-    last_step = max((series.steps[-1] for series in history.values()), default=0)
+    run = read_run(run_dir, history)
+    choices = structure_choices(chains)
+    sample = ValidatedChain(name or "Latest sample", {}, predicted, true)
+    scenes = list((choices or structure_choices([sample])).values())
+    sections, constants = _curves(run)
+    cards = _cards(run)
     page = run_dir / "report.html"
     write_page(
         "run.html",
         page,
         title=run_dir.resolve().name,
-        viewer=superposed_view(predicted, true),
-        sample=name,
+        viewer=choice_view(scenes),
         facts=["Training run", f"written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"],
-        cards=_cards(history, last_step),
-        sections=_sections(history, last_step),
+        verdict=_verdict(run.standing),
+        take=run.standing.take,
+        mood=_mood(run.standing),
+        cards={card.label: card.value for card in cards},
+        card_notes={card.label: card.note for card in cards},
+        table=chain_table(chains, list(choices), run.standing.metric),
+        scatters=confidence_scatters(chains, list(choices.values())),
+        sections=sections,
+        constants=constants,
         frame=charts,
-        settings=_settings(run_dir / "config.json"),
+        settings=[
+            (k, json.dumps(v, ensure_ascii=False)) for k, v in (run.origin | run.settings).items()
+        ],
     )
     return page
 
 
-def _cards(history: dict[str, Series], last_step: float) -> dict[str, str]:
-    cards = {"Step": f"{last_step:,.0f}"}
-    for name, label in _CARDS.items():
-        if name in history:
-            cards[label] = short_number(history[name].values[-1])
+def _verdict(standing: Standing) -> tuple[str, str]:
+    """What comes before and after "Take <file>", which gets a line of its own."""
+    finding, _, remark = standing.verdict.partition(f"Take {standing.take}")
+    return finding.strip(), remark
+
+
+def _gain(standing: Standing) -> float | None:
+    """By how much the best score beats the start's."""
+    if standing.start is None or standing.best is None:
+        return None
+    return (standing.best.value - standing.start.value) * (1 if standing.higher_is_better else -1)
+
+
+def _mood(standing: Standing) -> str:
+    if standing.status == "failed":
+        return "bad"
+    if (gain := _gain(standing)) is None or standing.last is None or standing.last.step == 0:
+        return "plain"
+    if gain > 0:
+        return "good" if round(gain, 3) else "plain"  # too small to show on the cards
+    return "poor"
+
+
+def _cards(run: RunRecord) -> list[_Card]:
+    standing = run.standing
+    if standing.status == UNKNOWN:
+        cards = [_Card("Step", run.steps)]
+    else:
+        note = ", ".join(filter(None, [f"step {run.steps}", run.outlook]))
+        cards = [_Card("Status", standing.status.capitalize(), note)]
+    start, metric = standing.start, title_of(standing.metric)
+    for label, score in (("Start", start), ("Best", standing.best), ("Last", standing.last)):
+        if score is None:
+            continue
+        note = f"validation, step {score.step:,}"
+        if standing.from_weights and score.step == 0:
+            note = "the starting weights"
+        elif start is not None and score.step != start.step:
+            note = f"{score.value - start.value:+.3f} at step {score.step:,}"
+        cards.append(_Card(f"{label} {metric}", score_text(score.value), note))
+    cards += [
+        _Card(label, short_number(run.history[name].values[-1]))
+        for name, label in _LATEST.items()
+        if name in run.history
+    ]
+    if len(cards) > _MOST_CARDS:
+        cards = [card for card in cards if card.label != _LATEST["train/lddt_ca"]]
     return cards
 
 
-def _sections(history: dict[str, Series], last_step: float) -> dict[str, list[Chart]]:
-    logged = [name.partition("/") for name in history]
-    terms = sorted({key for split, _, key in logged if split in _SPLITS} - {*_METRICS, "chains"})
-    sections: dict[str, list[Chart]] = {section: [] for section in _SECTIONS}
-    for key, metric in (_METRICS | {term: _Metric(_LOSSES, term) for term in terms}).items():
+def _curves(run: RunRecord) -> tuple[dict[str, list[Chart]], list[str]]:
+    """The charts of each section, and in words the metrics that never changed."""
+    sections: dict[str, list[Chart]] = {section: [] for section in SECTIONS}
+    constants, best = [], run.standing.best
+    for key, metric in metrics_among(run.history).items():
         curves = [
-            (label, colour, Series(series.steps, series.values / metric.unit))
-            for split, (label, colour) in _SPLITS.items()
-            if (series := history.get(f"{split}/{key}")) is not None
+            (label, _COLOURS[split], Series(series.steps, series.values / metric.unit))
+            for split, label in SPLITS.items()
+            if (series := run.history.get(f"{split}/{key}")) is not None
         ]
-        if curves:
-            may_use_log = metric.section == _LOSSES or key in ("grad_norm", "loss_scale")
-            sections[metric.section].append(
-                line_chart(metric.title, curves, last_step, may_use_log)
-            )
-    return {section: drawn for section, drawn in sections.items() if drawn}
-
-
-def _settings(path: Path) -> list[tuple[str, str]]:
-    if not path.is_file():
-        return []
-    try:
-        return list(_flatten(read_json(path), ()))
-    except InputError as error:
-        logger.warning("The report leaves out the settings: %s", error)
-        return []
-
-
-def _flatten(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _flatten(inner, (*keys, key))
-    else:
-        yield ".".join(keys), json.dumps(value, ensure_ascii=False)
+        values = {label: constant_value([series]) for label, _, series in curves}
+        if None not in values.values() and any(len(s.steps) > 1 for *_, s in curves):
+            told = {label: short_number(value or 0) for label, value in values.items()}
+            if len(set(told.values())) > 1:
+                constants += [f"{metric.title} in {label} {text}" for label, text in told.items()]
+            else:
+                constants.append(f"{metric.title} {told.popitem()[1]}")
+            continue
+        marked = best.step if best and key == run.standing.metric else None
+        sections[metric.section].append(
+            line_chart(metric.title, curves, run.last_logged_step, metric.may_use_log, marked)
+        )
+    return {section: drawn for section, drawn in sections.items() if drawn}, constants

@@ -12,6 +12,15 @@ from openfold.np.protein import to_pdb
 from openfold.reports.modelcif_writer import write_modelcif
 
 
+def pdb_obstacle(prediction: Prediction) -> str | None:
+    """Why a PDB file cannot hold the prediction, if it cannot."""
+    try:
+        to_pdb(prediction.protein, prediction.chain_ids)
+    except InputError as error:
+        return str(error)
+    return None
+
+
 def write_structure(prediction: Prediction, path: str | Path, subtract_plddt: bool = False) -> None:
     """Write the format that `path` ends in, `.pdb` or `.cif`.
 

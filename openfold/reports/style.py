@@ -18,6 +18,15 @@ PLDDT_BANDS = (
     Band(0, 50, "#ff7d45", "Very low"),
 )
 
+# How far, in Å, a Cα lies from its true place. The last band has no upper end.
+ERROR_BANDS = (
+    Band(0, 1, "#2166ac", "under 1"),
+    Band(1, 2, "#4fc3c7", "1–2"),
+    Band(2, 4, "#f2d13d", "2–4"),
+    Band(4, 8, "#f58231", "4–8"),
+    Band(8, 8, "#c2183c", "over 8"),
+)
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, PINK, SKY, RED = (
     "#0072b2",
@@ -30,3 +39,4 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED = (
 CHAIN_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED)
 GREY = "#a9b2bd"
 INK = "#1f2933"
+RUN_COLOURS = (*CHAIN_COLOURS, INK)

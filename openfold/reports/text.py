@@ -21,6 +21,12 @@ def ascii_line(text: str, limit: int) -> str:
     return one_line(text, limit).encode("ascii", "replace").decode()
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table for the terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
     """Write a table in which no text is a formula to a spreadsheet."""
     with atomic_write(path, "w") as file:

@@ -14,6 +14,7 @@ from openfold.errors import InputError
 from openfold.settings.baseline import version_1
 from openfold.settings.keys import flatten, unknown_key
 from openfold.settings.legacy import RENAMED, accept_if_meaningless, say_once
+from openfold.settings.limits import check_size
 from openfold.settings.rules import declared_rules
 
 _PACKAGE = Path(__file__).parent.parent
@@ -28,6 +29,7 @@ def check_config(config: ConfigDict) -> None:
     for key, value in settings.items():
         if key in rules:
             rules[key].check(key, value)
+            check_size(key, value, f"Setting {key}")
         elif key in RENAMED:
             raise InputError(f"Setting {key} is called {RENAMED[key]} here.")
         elif not accept_if_meaningless(key, value):
@@ -116,5 +118,7 @@ def _model_conflicts(settings: dict[str, Any]) -> Iterator[str]:
             yield f"{key} is {settings[key]}, but the {variant} features need {width}."
     if settings["loss.tm.weight"] > 0 and not settings["model.heads.tm.enabled"]:
         yield "loss.tm.weight is above 0, but model.heads.tm.enabled is false."
+    if settings["model.heads.tm.enabled"] and settings["model.heads.tm.no_bins"] < 3:
+        yield "model.heads.tm.no_bins must be 3 or more, for its bins to have a width."
     if settings["loss.chain_center_of_mass.weight"] > 0 and not multimer:
         yield "loss.chain_center_of_mass.weight is above 0, but this is not a multimer preset."

@@ -50,6 +50,11 @@ def say_once(message: str) -> None:
     logger.warning(message)
 
 
+def is_upstreams(key: str) -> bool:
+    patterns = (*_MEANINGLESS, *_EMBEDDING_MODE)
+    return key in RENAMED or any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
 def accept_if_meaningless(key: str, value: object) -> bool:
     """Say, in one line, that a legacy key has no effect. False for any other key."""
     if any(fnmatchcase(key, pattern) for pattern in _EMBEDDING_MODE):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from openfold import config as config_file
-from openfold.allowed import Rule, as_setting
+from openfold.allowed import Rule, Setting, as_setting
 from openfold.settings.keys import flatten, leaf_name, unknown_key
 
 PRECISIONS = {
@@ -16,6 +16,15 @@ PRECISIONS = {
 def declared_rules() -> dict[str, Rule]:
     """The rule of every dotted key."""
     return {key: as_setting(x).rule for key, x in flatten(config_file.declarations()).items()}
+
+
+def linked_keys() -> dict[str, list[str]]:
+    """For each key that is one value with others, all of those keys."""
+    groups: dict[Setting, list[str]] = {}
+    for key, declared in flatten(config_file.declarations()).items():
+        if isinstance(declared, Setting) and declared.is_linked:
+            groups.setdefault(declared, []).append(key)
+    return {key: group for group in groups.values() for key in group}
 
 
 def check_value(key: str, value: Any) -> None:

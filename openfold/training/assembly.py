@@ -22,6 +22,7 @@ from openfold.training.objective import Objective
 from openfold.training.optimizers.ema import WeightAverage
 from openfold.training.optimizers.strategies import DataParallel, OptimizerFactory, Strategy
 from openfold.training.optimizers.zero import Zero
+from openfold.training.planning.idle import say_what_an_own_optimizer_replaces
 from openfold.training.planning.options import RunOptions, Setup
 from openfold.training.planning.start import Start
 from openfold.training.ranks.group import Ranks
@@ -130,6 +131,8 @@ def _check_same_start(start: Start, ranks: Ranks) -> None:
 def _build_strategy(
     objective: Objective, setup: Setup, ranks: Ranks, factory: OptimizerFactory | None
 ) -> Strategy:
+    if factory:
+        say_what_an_own_optimizer_replaces(setup.config)
     shared = (objective, setup.config.optimizer, ranks, setup.accumulation)
     if setup.deepspeed and setup.zero_stage:
         return Zero(*shared, setup.deepspeed, setup.batch_size, factory)

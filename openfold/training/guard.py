@@ -25,6 +25,7 @@ class RankStatus:
     checkpoint_due: bool
     skipped_chains: int
     data_wait_seconds: float
+    lacks_data: bool = False  # for the next step
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Verdict:
     skipped_chains: int
     data_wait_seconds: float  # of the rank that waited longest
     peak_memory_bytes: int  # of the rank that used most
+    lacks_data: bool = False  # some rank does, for the next step
 
     @property
     def is_clean(self) -> bool:
@@ -66,7 +68,7 @@ def reach_verdict(
     norm, sums, statuses = ranks.sum_(message).cpu().split([part.numel() for part in parts])
 
     totals = as_totals(values, sums.tolist())
-    signals, due, skipped, waits, peaks = statuses.view(by_rank.shape).tolist()
+    signals, due, skipped, waits, lacking, peaks = statuses.view(by_rank.shape).tolist()
     return Verdict(
         totals=totals,
         loss_is_finite=totals["loss"][1] == len(values["loss"]) * ranks.world_size,
@@ -76,4 +78,5 @@ def reach_verdict(
         skipped_chains=int(sum(skipped)),
         data_wait_seconds=max(waits),
         peak_memory_bytes=int(max(peaks)),
+        lacks_data=any(lacking),
     )

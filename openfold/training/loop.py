@@ -17,7 +17,8 @@ from pytorch_lightning.callbacks import Checkpoint, ModelSummary, ProgressBar
 from pytorch_lightning.loops import _TrainingEpochLoop
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
-from openfold.training.callbacks import Checkpointing, Validation, ValidationCutShort
+from openfold.training.callbacks import Validation, ValidationCutShort
+from openfold.training.checkpointing import Checkpointing
 from openfold.training.module import AlphaFoldModule, StepCallback, StepData, Steps
 from openfold.training.ranks.strategy import RankStrategy
 from openfold.training.storage.journal import Journal

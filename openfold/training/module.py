@@ -37,8 +37,9 @@ class Progress:
     skipped_in_a_row: int = 0
     skipped_chains: int = 0
     validated_step: int = -1
+    # In checkpoints of earlier releases. Today's have a `Scoreboard`.
     best_lddt: float | None = None
-    lddt_to_beat: float | None = None  # for early stopping
+    lddt_to_beat: float | None = None
     validations_without_gain: int = 0
 
 
@@ -48,6 +49,7 @@ class StepData:
 
     micro_batches: list[CompactBatch]
     wait_seconds: float
+    next_failure: Exception | None = None  # why the next step has none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,20 +64,45 @@ class StepResult:
 
 
 class Steps:
-    """Groups micro-batches into steps. It has a length so that Lightning does not read ahead."""
+    """Groups micro-batches into steps. It has a length so that Lightning does not read ahead.
+
+    It stays one step ahead itself. So a rank whose data fail can say so in the verdict, and no
+    other rank is left waiting for it in a step that it cannot make.
+    """
 
     def __init__(self, loader: Iterable[CompactBatch], accumulation: int, count: int) -> None:
         self._loader, self._accumulation, self._count = loader, accumulation, count
+        self._started: tuple[Iterator[CompactBatch], StepData] | None = None
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[StepData]:
+    def start(self) -> None:
+        """Read the first step now, rather than when it is asked for."""
         batches = iter(self._loader)
-        for _ in range(self._count):
-            start = time.perf_counter()
-            micro_batches = [next(batches) for _ in range(self._accumulation)]
-            yield StepData(micro_batches, time.perf_counter() - start)
+        self._started = batches, self._read(batches)
+
+    def __iter__(self) -> Iterator[StepData]:
+        if self._count < 1:
+            return
+        if self._started is None:
+            self.start()
+        assert self._started is not None
+        (batches, data), self._started = self._started, None
+        for _ in range(self._count - 1):
+            try:
+                following = self._read(batches)
+            except Exception as error:
+                yield dataclasses.replace(data, next_failure=error)
+                raise
+            yield data
+            data = following
+        yield data
+
+    def _read(self, batches: Iterator[CompactBatch]) -> StepData:
+        start = time.perf_counter()
+        micro_batches = [next(batches) for _ in range(self._accumulation)]
+        return StepData(micro_batches, time.perf_counter() - start)
 
 
 class AlphaFoldModule(pl.LightningModule):
@@ -97,7 +124,7 @@ class AlphaFoldModule(pl.LightningModule):
         self.global_batch_size = setup.global_batch_size
         self.steps_per_epoch = options.steps_per_epoch(setup.global_batch_size)
         self.last_step = options.last_step(setup.global_batch_size)
-        self.schedule = Schedule.from_config(self.config.optimizer)
+        self.schedule = Schedule.from_config(self.config.optimizer, self.last_step)
         self.scaler = LossScaler(self.config.loss_scaler, self.config.globals.precision)
         self.compile_check = CompileCheck(strategy.objective)
         self.progress = Progress()
@@ -105,6 +132,8 @@ class AlphaFoldModule(pl.LightningModule):
         self.stop_request = stop_request
         self.stop_signal = 0  # once the ranks have agreed on it
         self.stopped_by_callback = False
+        self.failure: Exception | None = None  # of any rank, once all have heard of it
+        self.is_updating = False  # meanwhile the state is of no one step, and must not be saved
         self.skipped_and_drawn = 0, 0  # chains, since this job began
         self.checkpoint_deadline = math.inf
         self.result: StepResult | None = None
@@ -125,7 +154,7 @@ class AlphaFoldModule(pl.LightningModule):
 
     @property
     def is_over(self) -> bool:
-        failed = self.gave_up or self.skips_too_many
+        failed = self.gave_up or self.skips_too_many or self.failure is not None
         stopped = self.stopped_early or self.stopped_by_callback or bool(self.stop_signal)
         return self.progress.step >= self.last_step or failed or stopped
 
@@ -164,18 +193,29 @@ class AlphaFoldModule(pl.LightningModule):
             self._tell_callbacks("on_before_optimizer_step", strategy.optimizer)
             _multiply_(gradients, verdict.clip_factor(self.config.optimizer.clip_norm))
             del gradients
+            self.is_updating = True
             strategy.step()
             self.average.update()
         else:
             strategy.skip()
 
         self._account_for(verdict)
+        self.is_updating = False
+        if verdict.lacks_data:
+            self.share_failure(data.next_failure)
         seconds = time.perf_counter() - began + data.wait_seconds
         self.result = StepResult(data, values, seeds, rate, scale, verdict, seconds)
         return self._publish_step(verdict, rate)
 
     def validation_step(self, batch: CompactBatch, index: int) -> None:
         """The `Validation` callback scores it, with the averaged weights."""
+
+    def share_failure(self, own: Exception | None) -> None:
+        """Call it on every rank. If any has an error, the run is over for all of them."""
+        cause = own if isinstance(own, InputError) else f"Rank {self.ranks.rank} failed: {own!r}."
+        causes = self.ranks.collect(None if own is None else str(cause))
+        heard = next((InputError(cause) for cause in causes if cause is not None), None)
+        self.failure = self.failure or own or heard
 
     def _dropout_seeds(self, micro_batches: int) -> list[int]:
         slots = range(self.ranks.rank, micro_batches * self.ranks.world_size, self.ranks.world_size)
@@ -187,6 +227,7 @@ class AlphaFoldModule(pl.LightningModule):
             checkpoint_due=time.monotonic() >= self.checkpoint_deadline,
             skipped_chains=sum(batch.skipped for batch in data.micro_batches),
             data_wait_seconds=data.wait_seconds,
+            lacks_data=data.next_failure is not None,
         )
 
     def _tell_callbacks(self, hook: str, *arguments: Any) -> None:

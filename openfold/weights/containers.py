@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from openfold.config import Settings
@@ -19,6 +19,7 @@ from openfold.weights.pickles import pickled_setting, read_checkpoint
 
 FORMAT_VERSION = 1
 RUN_WEIGHTS = "weights.safetensors"
+NOTES = "notes"
 _PICKLE_MAGIC = b"\x80"
 _PICKLED_HINTS = (
     STRUCTURE_LAYERS,
@@ -62,6 +63,16 @@ def _read_safetensors(path: Path) -> Contents:
     return Contents(tensors, json.loads(metadata["config"]), preset_values=preset_values)
 
 
+def read_notes(path: Path) -> dict[str, Any]:
+    """What `save_weights` was given as `notes`. Empty for a missing file, and for any other."""
+    try:
+        with safe_open(path, framework="pt") as archive:
+            notes = json.loads((archive.metadata() or {})[NOTES])
+    except (OSError, SafetensorError, KeyError, ValueError, RecursionError):
+        return {}
+    return notes if isinstance(notes, dict) else {}
+
+
 def _read_deepmind(path: Path) -> Contents:
     arrays = deepmind.read_npz(path)
     query = arrays.get(deepmind.POINTWISE_QUERY)
@@ -90,14 +101,18 @@ def _read_torch(path: Path, trust_pickle: bool, ema: bool) -> Contents:
     return Contents(tensors, hints={k: v for k, v in hints.items() if v is not None})
 
 
+def weights_file(path: Path, ema: bool = True) -> Path:
+    """The file that `path` stands for, which may be a run's or DeepSpeed's folder."""
+    if not path.is_dir():
+        return path
+    if not (path / RUN_WEIGHTS).is_file():
+        return zero.model_states_path(path)
+    return path / RUN_WEIGHTS if ema else path / "checkpoints" / "last.ckpt"
+
+
 def read_contents(path: Path, trust_pickle: bool, ema: bool) -> Contents:
     """Read a file, whose kind is told from its content, or a run's or DeepSpeed's folder."""
-    if path.is_dir():
-        is_run = (path / RUN_WEIGHTS).is_file()
-        if is_run and not ema:
-            path = path / "checkpoints" / "last.ckpt"
-        else:
-            path = path / RUN_WEIGHTS if is_run else zero.model_states_path(path)
+    path = weights_file(path, ema)
     with open(path, "rb") as stream:
         start = stream.read(64)
     if start.startswith(b"PK\x03\x04"):

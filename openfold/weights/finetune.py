@@ -46,7 +46,7 @@ def _scale(finetune: ConfigDict) -> float:
     return 1.0 if finetune.lora_alpha is None else finetune.lora_alpha / finetune.lora_rank
 
 
-def _select(names: Sequence[str], patterns: Iterable[str], setting: str) -> set[str]:
+def select_parameters(names: Sequence[str], patterns: Iterable[str], setting: str) -> set[str]:
     """The names that a pattern matches, itself or as one of their parent modules."""
     selected = set()
     for pattern in patterns:
@@ -65,11 +65,11 @@ def prepare_finetuning_(model: nn.Module, finetune: ConfigDict) -> None:
     """Freeze parameters and add LoRA adapters as `config.finetune` says. Load weights first."""
     parameters = dict(model.named_parameters())
     names = list(parameters)
-    frozen = _select(names, finetune.freeze, "finetune.freeze (--freeze)")
+    frozen = select_parameters(names, finetune.freeze, "finetune.freeze (--freeze)")
     for name in names if finetune.lora_rank else frozen:
         parameters[name].requires_grad_(False)
     if finetune.lora_rank:
-        targets = _select(names, finetune.lora_targets, "finetune.lora_targets") - frozen
+        targets = select_parameters(names, finetune.lora_targets, "finetune.lora_targets") - frozen
         for name, layer in list(model.named_modules()):
             if isinstance(layer, nn.Linear) and f"{name}.weight" in targets:
                 rank = min(finetune.lora_rank, *layer.weight.shape)
@@ -95,3 +95,13 @@ def merged_state_dict(state_dict: Mapping[str, Tensor], config: ConfigDict) -> S
         elif _ADAPTER not in name:
             merged[name] = tensor
     return merged
+
+
+def unmerged_state_dict(merged: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> StateDict:
+    """Plain weights under the names of `like`, whose adapters then add nothing."""
+    return {
+        name: torch.zeros_like(tensor)
+        if _ADAPTER in name
+        else merged[name.replace(_BASE, ".weight")]
+        for name, tensor in like.items()
+    }

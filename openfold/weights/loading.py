@@ -23,6 +23,7 @@ from openfold.model.model import AlphaFold
 from openfold.settings.baseline import listed
 from openfold.settings.keys import flatten
 from openfold.settings.overrides import apply_overrides
+from openfold.settings.presets import preset_for
 from openfold.weights import names
 from openfold.weights.architecture import (
     TEMPLATES,
@@ -188,6 +189,7 @@ def model_from(
     build: Callable[[ConfigDict], AlphaFold] = AlphaFold,
 ) -> AlphaFold:
     """The network of these weights in evaluation mode. `preset` gives other data settings."""
+    preset = preset_for(preset, overrides)
     named = None if preset is None else model_config(preset)
     config = settings_for(weights, named, train=False, partial=partial)
     settle_auto(apply_overrides(config, overrides or {}))

@@ -17,7 +17,7 @@ from openfold.files import PathLike, atomic_write
 from openfold.settings.baseline import PRESET_VALUES, preset_values_to_store
 from openfold.settings.storage import config_to_dict
 from openfold.weights.architecture import POINTWISE_HEADS, architecture_of, infer_config
-from openfold.weights.containers import FORMAT_VERSION
+from openfold.weights.containers import FORMAT_VERSION, NOTES
 from openfold.weights.deepmind import to_deepmind
 from openfold.weights.finetune import merged_state_dict
 from openfold.weights.names import StateDict
@@ -26,13 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 def _write_safetensors(
-    state: StateDict, config: ConfigDict, stream: IO[bytes], baseline: Mapping[str, Any] | None
+    state: StateDict, config: ConfigDict, stream: IO[bytes], more: Mapping[str, Any]
 ) -> None:
-    metadata = {
-        "openfold_format": str(FORMAT_VERSION),
-        "config": json.dumps(config_to_dict(config)),
-        PRESET_VALUES: json.dumps(preset_values_to_store(config, baseline)),
-    }
+    described = {"openfold_format": FORMAT_VERSION, "config": config_to_dict(config), **more}
+    metadata = {name: json.dumps(value) for name, value in described.items()}
     stream.write(safetensors.torch.save(state, metadata))
 
 
@@ -66,24 +63,33 @@ def _warn_of_lost_settings(state: StateDict, config: ConfigDict, path: Path) -> 
         logger.warning("%s cannot store settings; load it with %s", path, " ".join(lost))
 
 
+def plain_weights(state_dict: Mapping[str, Tensor], config: ConfigDict) -> StateDict:
+    """A copy on the host, in fp32, with any LoRA adapters merged."""
+    return {
+        name: tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+        for name, tensor in merged_state_dict(state_dict, config).items()
+    }
+
+
 def save_weights(
     state_dict: Mapping[str, Tensor],
     config: ConfigDict,
     path: PathLike,
     baseline: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
 ) -> None:
     """Write fp32 weights, LoRA merged, in the layout that the name's ending asks for.
 
-    `baseline` is the preset as it was when the run began; by default, as it is now.
+    `baseline` is the preset as it was when the run began; by default, as it is now. Only
+    safetensors keeps that, and the `notes`.
     """
     path = Path(path)
     check_suffix(path)
-    state = {
-        name: tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
-        for name, tensor in merged_state_dict(state_dict, config).items()
-    }
+    state = plain_weights(state_dict, config)
+    more: dict[str, Any] = {PRESET_VALUES: preset_values_to_store(config, baseline)}
+    more |= {NOTES: dict(notes)} if notes else {}
     writer = _WRITERS[path.suffix.lower()]
     with atomic_write(path, "wb") as stream:
-        writer(state, config, stream, baseline)
+        writer(state, config, stream, more)
     if writer is not _write_safetensors:
         _warn_of_lost_settings(state, config, path)

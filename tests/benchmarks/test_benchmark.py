@@ -45,6 +45,8 @@ def test_a_peer_that_cannot_be_imported_comes_with_advice(monkeypatch):
         (["stak"], "Choose from block, stack"),
         (["--peer", "no such folder"], "pip install"),
         (["--json", "stack"], "takes a file name"),
+        (["data", "--data_scale", "1e9"], "at most 100"),
+        (["--residues", "8", "1000000"], "limit of 100,000"),
     ],
 )
 def test_bad_arguments_are_explained(capsys, arguments, advice):

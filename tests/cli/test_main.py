@@ -1,4 +1,6 @@
 import argparse
+import io
+import os
 import subprocess
 import sys
 
@@ -39,6 +41,36 @@ def test_the_model_imports_no_trainer():
     assert "torch" in loaded and not loaded.intersection(HEAVY)
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("arguments", [["--help"], ["plan", "--help"], ["plan"]])
+def test_a_reader_that_has_had_enough_ends_a_command_quietly(arguments, unbuffered):
+    script = (
+        "import sys\nfrom openfold.cli import main\nfrom openfold.cli.checks import plan\n"
+        "plan.run = lambda args: print('a table')\nsys.exit(main.main())"
+    )
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as unread:
+        done = subprocess.run(
+            [sys.executable, "-c", script, *arguments],
+            cwd=REPOSITORY,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            stdout=unread,
+            stderr=subprocess.PIPE,
+        )
+    assert done.stderr == b""
+    assert done.returncode == 141 or (arguments, done.returncode) == (["plan", "--help"], 0)
+
+
+def test_any_other_broken_pipe_is_an_error(monkeypatch, capsys):
+    def run(args):
+        raise BrokenPipeError("a worker has gone")
+
+    monkeypatch.setattr("openfold.cli.checks.plan.run", run)
+    assert main(["plan"]) == 1
+    assert "a worker has gone" in capsys.readouterr().err
+
+
 def test_a_misspelt_command(capsys):
     assert main(["trian"]) == 2
     assert "Did you mean 'train'" in capsys.readouterr().err
@@ -55,3 +87,10 @@ def test_sizes(text, size):
 def test_bad_sizes(text):
     with pytest.raises(argparse.ArgumentTypeError):
         byte_size(text)
+
+
+def test_a_letter_that_the_locale_lacks_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    monkeypatch.setattr("openfold.cli.checks.plan.run", lambda args: print("lDDT-Cα") or 0)
+    assert main(["plan"]) == 0
+    assert written.getvalue() == b"lDDT-C\\u03b1\n"

@@ -11,6 +11,7 @@ import traceback
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ import pytest
 import torch
 
 from openfold.data.expand import expand
-from openfold.data.loading import chain_set, workers
+from openfold.data.loading import chain_set, pool, workers
 from openfold.data.loading.loaders import ChainSet, train_loader, validation_loader
 from openfold.data.sources import DataSource
 from openfold.errors import InputError
@@ -216,6 +217,62 @@ def test_validation_workers_persist(chains):
     assert set(multiprocessing.active_children()) - others == started
     loader.close()
     assert not any(worker.is_alive() for worker in started)
+
+
+both_loaders = pytest.mark.parametrize(
+    "loader", [partial(train_loader, distillation=None, seed=0), validation_loader]
+)
+
+
+@linux_only
+@both_loaders
+def test_killed_workers_are_replaced_and_no_batch_changes(chains, loader, caplog):
+    expected = [describe(b) for b in islice(loader(chains, config=loader_config()), 12)]
+    others = set(multiprocessing.active_children())
+    batches = loader(chains, config=loader_config(num_workers=2))
+    for _ in range(2):  # the second time, they have died between two passes
+        found = []
+        for batch in islice(batches, 12):
+            found.append(describe(batch))
+            if len(found) in (1, len(expected)):
+                for worker in set(multiprocessing.active_children()) - others:
+                    os.kill(worker.pid, signal.SIGKILL)
+        assert found == expected
+    batches.close()
+    assert "A data worker was killed by SIGKILL" in caplog.text
+    assert set(multiprocessing.active_children()) <= others
+
+
+@linux_only
+def test_a_worker_killed_in_the_middle_of_sending_blocks_nothing(chains, tmp_path, monkeypatch):
+    trainer, send = os.getpid(), Connection._send
+
+    def send_half_once(pipe, content):
+        if os.getpid() != trainer and len(content) > 4 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            send(pipe, content[: len(content) // 2])
+            os.kill(os.getpid(), signal.SIGKILL)
+        send(pipe, content)
+
+    monkeypatch.setattr(Connection, "_send", send_half_once)
+    assert run(chains, 3, num_workers=2) == run(chains, 3)
+    assert (tmp_path / "died").exists()
+
+
+@linux_only
+@both_loaders
+def test_a_chain_that_kills_every_worker_is_named_in_the_end(chains, loader, caplog):
+    load = chains.load
+
+    def load_or_die(item):
+        if chains.name(item) == "2hhb_B":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return load(item)
+
+    chains.load = load_or_die
+    with pytest.raises(InputError, match=r"died 6 times.* SIGKILL .* delivered 2hhb_B\."):
+        list(islice(loader(chains, config=loader_config(num_workers=1)), 50))
+    assert caplog.text.count("Another takes its place") == pool.MOST_RESTARTS
 
 
 def test_a_multimer_preset_draws_whole_complexes(cache_dir):

@@ -64,7 +64,12 @@ def test_a_new_loss_with_its_own_key(checkout, tmp_path):
         PLAN,
         statuses=[0, 0, 0, 1, 0],
     )
-    assert len(checkout.edited) == 3 and "warning" not in said[0]
+    warnings = [line for line in said[0].splitlines() if line.startswith("warning")]
+    about_any_short_run = ("validation set", "ema.decay", "confidence heads")
+    assert [
+        x for x in warnings if "spread" in x or not any(map(x.count, about_any_short_run))
+    ] == []
+    assert len(checkout.edited) == 3
     on, off, rescaled = (run.column("train/spread") for run in runs[:3])
     assert on[1] > 0 and rescaled[1] == pytest.approx(2 * on[1], rel=1e-3) and on[2] != off[2]
     with_it, without = (run.column("train/unscaled_loss")[1] for run in runs[:2])

@@ -96,9 +96,10 @@ def test_weights_and_seeds_are_ranked(fasta, tmp_path, out):
 
 def test_a_rerun_redoes_only_what_changed(weights, fasta, out, tmp_path):
     def is_redone(*flags, weights=weights):
-        before = files(out).get("timings.json")
+        timings = out / "timings.json"
+        before = timings.exists() and timings.stat().st_mtime_ns
         assert predict(fasta, weights, out, *flags) == 0
-        return files(out)["timings.json"] != before
+        return timings.stat().st_mtime_ns != before
 
     structure = out / "predictions/one_tiny_unrelaxed.pdb"
     assert is_redone() and not is_redone()
@@ -185,3 +186,31 @@ def test_published_alignments_and_their_templates(weights, out, tmp_path, capsys
     messages = capsys.readouterr().err
     assert "short: templates " in messages and "P61626: templates " in messages
     assert len(list(out.glob("predictions/*_unrelaxed.pdb"))) == 2
+
+
+def test_what_pdb_cannot_hold_is_written_as_modelcif_and_counts_as_finished(
+    weights, fasta, out, capsys
+):
+    fasta.write_text(">fibril\n" + ":".join(["N"] * 64))
+    assert predict(fasta, weights, out) == 0
+    assert len(dict(read_chains(out / "predictions/fibril_tiny_unrelaxed.cif"))) == 64
+    assert "is written as ModelCIF" in capsys.readouterr().err
+    before = files(out)
+    assert predict(fasta, weights, out) == 0
+    assert files(out) == before
+
+
+def test_a_length_that_cannot_fit_is_refused_before_any_work(
+    weights, fasta, out, capsys, monkeypatch
+):
+    monkeypatch.setattr("openfold.inference.predictor.host_memory", lambda: 10**9)
+    monkeypatch.setattr("openfold.inference.predictor.featurize", None)
+    fasta.write_text(">titin\n" + "MKVLA" * 7000)
+    assert predict(fasta, weights, out, "--model_device", "cpu") == 1
+    assert "35,000 residues need over" in capsys.readouterr().err
+
+
+def test_a_bad_file_is_refused_before_the_weights_are_read(fasta, out, capsys):
+    fasta.write_text(">gene\nATGCAGATCTTC\n")
+    assert predict(fasta.parent, out / "absent.npz", out) == 1
+    assert "is DNA or RNA" in capsys.readouterr().err

@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from openfold.errors import InputError
 from openfold.np.protein import from_pdb_string
-from openfold.reports import charts
+from openfold.reports import chain_table, charts
 from openfold.reports.history import Series, read_history
 from openfold.reports.run_page import write_run_report
+from openfold.reports.standing import read_standing
 from openfold.reports.viewer import superposed_view
 from tests.reports.example_predictions import haemoglobin, part, protein_of
+from tests.reports.example_runs import run_folder, validated
 
 
 def log(folder, records):
@@ -130,3 +133,86 @@ def test_a_diverged_prediction_does_not_stop_the_page(tmp_path, factor, shown):
     predicted = replace(true, atom_positions=true.atom_positions * factor)
     page = write_run_report(tmp_path, predicted, true, "name").read_text()
     assert len(re.findall('data-model="[01]"', page)) == shown
+
+
+def cards(run):
+    found = re.findall(r"<dt>(.*?)</dt>(.*?)</div>", write_run_report(run).read_text(), re.S)
+    return {label: " / ".join(re.findall("<dd.*?>(.*?)</dd>", rest)) for label, rest in found}
+
+
+def test_a_running_run_shows_its_time_left_and_scores(tmp_path):
+    changes = {"status": "running", "last_step": 1000, "seconds_left": 9000}
+    shown = cards(run_folder(tmp_path, [0.5, 0.7, 0.4], **changes))
+    assert shown["Status"] == "Running / step 20 of 1,000, about 2.5 hours left"
+    assert shown["Start lDDT-Cα"] == "0.500 / the starting weights"
+    assert shown["Best lDDT-Cα"] == "0.700 / +0.200 at step 10"
+    assert shown["Last lDDT-Cα"] == "0.400 / -0.100 at step 20"
+
+    summary = json.loads((path := tmp_path / "summary.json").read_text())
+    path.write_text(json.dumps(summary | {"written": "2020-01-01T00:00:00+00:00"}))
+    assert re.search("silent for .* days$", cards(tmp_path)["Status"])
+
+
+@pytest.mark.parametrize(
+    ("scores", "changes", "mood"),
+    [
+        ([0.5, 0.6], {}, "good"),
+        ([0.5, 0.4], {}, "poor"),
+        ([0.5, 0.6], {"higher_is_better": False}, "poor"),
+        ([0.5], {}, "plain"),
+        ([0.5, 0.5001], {}, "plain"),
+        ([0.5, 0.6], {"status": "failed"}, "bad"),
+    ],
+)
+def test_the_verdict_is_marked_by_what_it_says(tmp_path, scores, changes, mood):
+    page = write_run_report(run_folder(tmp_path, scores, **changes)).read_text()
+    assert f'class="panel verdict {mood}"' in page
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"openfold_format": 2}, "newer release"),
+        ({"best": {"step": "3", "value": 1}}, "step is '3'"),
+    ],
+)
+def test_without_a_readable_summary_the_scores_come_from_the_log(tmp_path, changes, cause):
+    path = run_folder(tmp_path, [0.5, 0.7, 0.4]) / "summary.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=f"summary.json: .*{cause}"):
+        read_standing(tmp_path)
+    damaged = cards(tmp_path)
+    path.unlink()
+    assert cards(tmp_path) == damaged
+    assert (damaged["Step"], damaged["Best lDDT-Cα"]) == ("20", "0.700 / +0.200 at step 10")
+
+
+def test_each_residue_is_scored_as_training_scores_it():
+    import torch
+
+    from openfold.metrics.lddt import lddt_ca
+
+    chain = validated("bent", 0.5, 6)
+    view = superposed_view(chain.predicted, chain.true)
+    *_, errors, lddt = np.array(view["models"][1]["residues"]).T
+    arrays = chain.predicted.atom_positions, chain.true.atom_positions, chain.true.atom_mask
+    expected = lddt_ca(*(torch.tensor(a).float() for a in arrays), per_residue=True).numpy()
+    assert np.ptp(expected) > 0.2
+    np.testing.assert_allclose(lddt, 100 * expected, atol=0.06)
+    assert np.sqrt((errors**2).mean()) == pytest.approx(view["rmsd"], abs=0.05)
+
+
+def test_a_large_validation_set_keeps_its_worst_and_best(monkeypatch):
+    monkeypatch.setattr(chain_table, "MOST_RESIDUES", 80)
+    chains = [validated(f"c{i}", i / 5000, 0 if i % 500 == 0 else None) for i in range(4001)][::-1]
+    views = chain_table.structure_choices(chains)
+    assert [view["name"] for view in views.values()] == ["c0", "c4000"]
+    table = chain_table.chain_table(chains, list(views), "lddt_ca")
+    assert len(table.rows) == chain_table.MOST_ROWS
+    assert [(row.name, row.scene) for row in (table.rows[0], table.rows[-1])] == [
+        ("c0", 0),
+        ("c4000", 1),
+    ]
+    (scatter,) = chain_table.confidence_scatters(chains, [])
+    assert len(scatter.dots) == chain_table.MOST_DOTS
+    assert scatter.note == "pLDDT is 20.0 too high on average"

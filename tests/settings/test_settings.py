@@ -9,6 +9,7 @@ from openfold.cli.flags.common import add_config_arguments, config_from
 from openfold.config import PRESETS, assign, default_config, model_config
 from openfold.errors import InputError
 from openfold.settings.checks import check_config
+from openfold.settings.crop import crop_in_effect
 from openfold.settings.keys import flatten, leaf_name
 from openfold.settings.overrides import apply_overrides
 from openfold.settings.rules import RULES
@@ -89,11 +90,22 @@ def test_linked_keys_move_together_within_one_config():
         ("data.train=3", "Unknown setting"),
         ("loss.tm.weight=1", "model.heads.tm.enabled is false"),
         ("data.common.masked_msa.same_prob=0.9", "more than 1"),
-        ("data.eval.crop_size=64", "together"),
+        ("data.eval.crop=true", "together"),
         ("loss.distogram.min_bin=30", "must be below"),
         ("globals.offload_activations=true", "blocks_per_ckpt"),
         ("globals.is_multimer=true", "multimer features need 21"),
         ("globals.seqemb_mode_enabled=true", "not implemented"),
+        ("loss.fape.backbone.clamp_distance=-10", "above 0"),
+        ("loss.fape.sidechain.clamp_distance=0", "above 0"),
+        ("loss.fape.intra_chain_backbone.clamp_distance=-1", "above 0"),
+        ("loss.fape.interface_backbone.clamp_distance=-1", "above 0"),
+        ("loss.chain_center_of_mass.clamp_distance=4", "0 or less"),
+        ("data.filters.min_distillation_plddt=500", "from 0 to 100"),
+        ("globals.keep_intermediates=1", "True or False"),
+        ('model.heads.tm={"enabled": true, "no_bins": 2}', "3 or more"),
+        ("loss.fape.weight=1e39", "within"),
+        ("preset=finetunning", "Did you mean 'finetuning'"),
+        ('ema={"decay": 0.5, "decay": 0.6}', "given twice"),
     ],
 )
 def test_bad_settings_are_refused(assignment, message):
@@ -134,6 +146,11 @@ def test_json_is_flat_or_nested_and_set_comes_last(tmp_path, encoding):
         ('{"ema.decay": 0.5,}', "line 1"),
         ("[1]", "expected a JSON object"),
         ('{"ema.decay": 0.5, "ema.decay": 0.6}', "given twice"),
+        ('{"ema.decay": 0.5, "ema": {"decay": 0.6}}', "given twice"),
+        ('{"data": {"train.crop_size": 8, "train": {"crop_size": 9}}}', "given twice"),
+        ('{"ema": {"decay": 0.5}, "ema": {}}', "given twice"),
+        ('{"globals.c_z": 8, "model.evoformer_stack.c_z": 16}', "given twice"),
+        ('{"data.train.clamp_prob": 0, "data.supervised.clamp_prob": 1}', "given twice"),
         ('{"ema.decay": NaN}', "ema.decay is nan"),
         ('{"ema.decai": 0.5}', "Did you mean 'ema.decay'"),
         ('{"format_version": 2}', "format version 2"),
@@ -144,6 +161,53 @@ def test_bad_json_names_the_file(tmp_path, text, message):
     path.write_text(text)
     with pytest.raises(InputError, match=f"overrides.json.*{message}"):
         from_flags("--experiment_config_json", path)
+
+
+def test_a_key_may_be_repeated_with_the_same_value(tmp_path):
+    path = tmp_path / "overrides.json"
+    path.write_text('{"ema.decay": 0.5, "ema.decay": 0.5, "ema": {"decay": 0.5}}')
+    assert from_flags("--experiment_config_json", path).ema.decay == 0.5
+
+
+def test_a_key_that_is_dotted_and_nested_is_refused_in_python_too():
+    with pytest.raises(InputError, match="given twice"):
+        apply_overrides(model_config("tiny"), {"ema.decay": 0.5, "ema": {"decay": 0.6}})
+
+
+def test_of_two_assignments_the_later_is_taken_with_a_warning(caplog):
+    names = ["globals.c_z=8", "model.evoformer_stack.c_z=16", "globals.c_z=24"]
+    assert from_flags(*(f"--set={name}" for name in names)).model.evoformer_stack.c_z == 24
+    assert "16 and 24. The later one is taken" in caplog.text
+
+
+def test_the_validation_crop_follows_its_size_as_upstream(tmp_path):
+    assert crop_in_effect(from_flags("--set", "data.eval.crop_size=16"), "eval") == 16
+    path = tmp_path / "config.json"
+    for stored, typed in ((None, 16), (16, None)):
+        config = apply_overrides(model_config("tiny"), {"data": {"eval": {"crop_size": stored}}})
+        path.write_text(json.dumps(config_to_dict(config)))
+        flags = ["--experiment_config_json", path, "--set", f"data.eval.crop_size={typed}"]
+        assert crop_in_effect(from_flags(*flags), "eval") == typed
+
+
+def test_the_key_preset_chooses_the_preset(tmp_path):
+    (path := tmp_path / "overrides.json").write_text('{"preset": "finetuning"}')
+    for flags in (["--set", "preset=finetuning"], ["--experiment_config_json", path]):
+        assert config_differences(from_flags(*flags), model_config("finetuning")) == {}
+        with pytest.raises(InputError, match="--config_preset model_1 conflicts"):
+            from_flags(*flags, "--config_preset", "model_1")
+    with pytest.raises(InputError, match="Choose the preset with"):
+        apply_overrides(model_config("tiny"), {"preset": "finetuning"})
+    path.write_text(json.dumps(config_to_dict(model_config("tiny"))))
+    with pytest.raises(InputError, match="is a whole config"):
+        from_flags("--experiment_config_json", path, "--set", "preset=finetuning")
+
+
+def test_a_value_stored_before_it_had_a_range_does_not_lock_the_weights_away(caplog):
+    stored = config_to_dict(model_config("tiny"))
+    stored["loss"]["fape"]["backbone"]["clamp_distance"] = -1.0
+    assert config_from_dict(stored).loss.fape.backbone.clamp_distance == 10
+    assert "out of range; 10.0 is used" in caplog.text
 
 
 def test_a_runs_config_serves_as_overrides(tmp_path):

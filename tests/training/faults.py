@@ -1,17 +1,21 @@
 """Things that go wrong inside a rank. Each is a `prepare` function for `jobs.Job`."""
 
+import itertools
 import os
 import resource
 import signal
 import time
+from contextlib import contextmanager
 
 import torch
 
+from openfold.data.loading.batches import TrainBatches
+from openfold.errors import InputError
 from openfold.model.model import AlphaFold
 from openfold.training.module import AlphaFoldModule
 
 
-def before_step(step, action):
+def before_step(step, action, patch=setattr):
     """Call `action(module)` as that step (from 1) begins."""
     original = AlphaFoldModule.training_step
 
@@ -20,7 +24,7 @@ def before_step(step, action):
             action(module)
         return original(module, data, *rest)
 
-    AlphaFoldModule.training_step = training_step
+    patch(AlphaFoldModule, "training_step", training_step)
 
 
 def nan_in_steps(plan, victim, rank):
@@ -85,6 +89,39 @@ def disk_fills_at(step, rank):
     """The kernel refuses to let any file pass 50 kB."""
     limit = (50_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
     before_step(step, lambda _module: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+
+
+@contextmanager
+def files_up_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def no_data_from(step, victim, rank):
+    original = TrainBatches.__getitem__
+
+    def batch(batches, number):
+        if rank == victim and number + 1 >= step:
+            raise InputError("This node has lost its data.")
+        return original(batches, number)
+
+    TrainBatches.__getitem__ = batch
+
+
+def fault_in(owner, method, call, victim, rank):
+    """That call (from 1) of the method raises, as a mistake in an edit would."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def faulty(*arguments, **options):
+        if rank == victim and next(calls) == call:
+            raise ZeroDivisionError("a fault")
+        return original(*arguments, **options)
+
+    setattr(owner, method, faulty)
 
 
 def record_samples(folder, rank):

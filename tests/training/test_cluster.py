@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from openfold.cli.main import main
 from openfold.errors import InputError
 from openfold.training.ranks.cluster import Placement, find_placement, first_host, free_port
 from openfold.training.ranks.group import joined
@@ -35,6 +36,7 @@ OPEN_MPI = {
 }
 MPICH = {"PMI_SIZE": "2", "PMI_RANK": "1", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 TORCHRUN = {"WORLD_SIZE": "6", "RANK": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "3"}
+DEEPSPEED = {"WORLD_SIZE": "6", "RANK": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "3"}
 MASTER = {"MASTER_ADDR": "first", "MASTER_PORT": "1234"}
 ONE_TASK = SLURM | {"SLURM_NTASKS": "1", "SLURM_NNODES": "1"}
 
@@ -49,6 +51,7 @@ ONE_TASK = SLURM | {"SLURM_NTASKS": "1", "SLURM_NNODES": "1"}
         (OPEN_MPI | MASTER, Placement("mpi", 3, 1, 2, 2, "first", 1234)),
         (MPICH, Placement("mpi", 1, 1, 2, 1, "127.0.0.1", 29500)),
         (ONE_TASK | TORCHRUN | MASTER, Placement("torchrun", 4, 1, 3, 2, "first", 1234)),
+        (DEEPSPEED | MASTER, Placement("torchrun", 4, 1, 3, 2, "first", 1234)),
     ],
 )
 def test_the_launcher_is_recognised(env, expected):
@@ -237,6 +240,28 @@ def test_torchrun_starts_the_script(tmp_path):
     with started([*launcher, "train_openfold.py", *arguments], tmp_path / "log") as process:
         assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
     assert Run(tmp_path / "run").config()["run"]["world_size"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torch.distributed.launch", "deepspeed.launcher.runner"])
+def test_a_launcher_that_adds_the_local_rank_starts_the_script(launcher, tmp_path):
+    """The second is what the `deepspeed` command runs."""
+    (tmp_path / "hosts").write_text("localhost slots=2\n")
+    flags = ["--nproc-per-node=2"]
+    if launcher.startswith("deepspeed"):
+        flags = [f"--hostfile={tmp_path / 'hosts'}", "--no_ssh_check"]
+    flags += ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    arguments = command(tmp_path / "run", "--max_steps", 1)
+    words = [sys.executable, "-m", launcher, *flags, "train_openfold.py", *arguments]
+    with started(words, tmp_path / "log") as process:
+        assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
+    assert Run(tmp_path / "run").checkpoint()["run"]["world_size"] == 2
+
+
+@pytest.mark.parametrize("flag", ["--local-rank=1", "--local_rank=1"])
+def test_a_local_rank_without_a_launcher_is_refused(flag, tmp_path, capsys):
+    assert main([flag, "train", *command(tmp_path / "run")]) == 1  # where a launcher puts it
+    assert "this process is local rank 0" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -265,3 +265,15 @@ def test_the_example_makes_a_new_folder_and_says_what_it_learned(tmp_path, monke
     assert f"{after:.2f} at step 2" in said
     assert str(run.folder) in said
     assert "2gtl_D" in (run.folder / "report.html").read_text()
+    assert run.config()["optimizer"]["name"] == "muon"
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_the_example_resumes_with_the_optimizer_that_it_had(optimizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = ["--example", "--config_preset", "tiny", "--num_sanity_val_steps", "0"]
+    words += ["--resume_from_ckpt", "auto", *as_flags(SETTINGS | {"data.eval.crop_size": 8})]
+    first = ["--max_steps", "1", "--set", f"optimizer.name={optimizer}"]
+    assert run_command("train", [*words, *first]) == 0
+    assert run_command("train", [*words, "--max_steps", "2"]) == 0
+    assert Run(tmp_path / "openfold_example").config()["optimizer"]["name"] == optimizer

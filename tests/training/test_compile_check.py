@@ -41,7 +41,11 @@ def broken_in_backward(function):
 def losses(folder, compiler, monkeypatch):
     monkeypatch.setattr(compiling, "_compiled", lambda function, cuda_graphs: compiler(function))
     monkeypatch.setattr("openfold.training.compile_check.CHECKED_STEPS", 2)
-    settings = SETTINGS | {"globals.compile": True, "globals.cuda_graphs": True}
+    settings = SETTINGS | {
+        "globals.precision": "32",
+        "globals.compile": True,
+        "globals.cuda_graphs": True,
+    }
     options = {"max_steps": 3, "seed": 0, "log_every_n_steps": 1, "accumulate_grad_batches": 2}
     plan = plan_run(example_data().train, folder, preset="tiny", settings=settings, **options)
     rows = train(plan, model=lambda config: randomize_(AlphaFold(config))).metrics

@@ -9,10 +9,15 @@ import pytest
 from openfold.cli.flags.step import setup_from
 from openfold.cli.models import train
 from openfold.errors import InputError
+from openfold.training.optimizers.schedule import Schedule
 from openfold.training.ranks.hardware import best_precision
-from tests.support import REPOSITORY, shared_path
+from tests.support import REPOSITORY, require_module, shared_path
 
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True}}
+
+
+def scheduler(kind, **params):
+    return {"scheduler": {"type": kind, "params": params}}
 
 
 @pytest.fixture
@@ -70,11 +75,65 @@ def test_accumulation_comes_from_the_global_batch(resolve, flags, accumulation):
             "optimizer.warmup_steps",
             9,
         ),
+        (
+            {"optimizer": {"type": "Adam", "params": {"adam_w_mode": True, "weight_decay": 0.1}}},
+            "optimizer.weight_decay",
+            0.1,
+        ),
         ({"train_micro_batch_size_per_gpu": 3}, "data.data_module.data_loaders.batch_size", 3),
     ],
 )
 def test_keys_become_settings(resolve, document, key, value):
     assert resolve(document).config[key] == value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warmup", [{}, {"warmup_type": "linear"}], ids=["log", "linear"])
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        ("WarmupLR", {"warmup_min_lr": 0.002, "warmup_max_lr": 0.01}),
+        ("WarmupDecayLR", {"warmup_max_lr": 0.01, "total_num_steps": 12}),
+        ("WarmupDecayLR", {"warmup_min_lr": 0.002, "warmup_max_lr": 0.01, "total_num_steps": 12}),
+        ("WarmupCosineLR", {"total_num_steps": 12}),
+        ("WarmupCosineLR", {"warmup_min_ratio": 0.2, "cos_min_ratio": 0.1, "total_num_steps": 12}),
+    ],
+)
+def test_schedules_give_deepspeeds_own_rates(resolve, kind, params, warmup):
+    schedules, torch = require_module("deepspeed.runtime.lr_schedules"), require_module("torch")
+    params = params | warmup | {"warmup_num_steps": 4}
+    adam = torch.optim.Adam([torch.zeros(1)], lr=0.01)
+    reference, theirs = getattr(schedules, kind)(adam, **params), []
+    for step in range(12):
+        reference.step(step)
+        theirs.append(adam.param_groups[0]["lr"])
+
+    document = scheduler(kind, **params) | {"optimizer": {"type": "Adam", "params": {"lr": 0.01}}}
+    ours = Schedule.from_config(resolve(document).config.optimizer)
+    # Our warm-up is a step ahead, so that the first update has a rate.
+    assert [ours.rate(n) for n in range(3)] == pytest.approx(theirs[1:4])
+    assert [ours.rate(n) for n in range(3, 12)] == pytest.approx([0.01, *theirs[4:]])
+    assert ours.rate(10**6) == ours.rate(12) <= ours.rate(11)
+
+
+def test_a_decay_of_auto_length_ends_with_the_run(resolve):
+    document = scheduler("WarmupDecayLR", warmup_num_steps=2, total_num_steps="auto")
+    schedule = Schedule.from_config(resolve(document, "--learning_rate 1").config.optimizer, 6)
+    assert [schedule.rate(n) for n in range(2, 7)] == [1, 0.75, 0.5, 0.25, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"gradient_clipping": 1, "gradient_clipping": 2}',
+        '{"zero_optimization": {"stage": 1, "stage": 2}}',
+        '{"fp16": {"enabled": true}, "fp16": {"loss_scale": 8}}',
+    ],
+)
+def test_a_key_that_is_given_twice_is_refused(resolve, tmp_path, text):
+    (path := tmp_path / "ds.json").write_text(text)
+    with pytest.raises(InputError, match=r"ds\.json.*given twice"):
+        resolve(path)
 
 
 def test_keys_with_no_meaning_here_are_answered_and_kept_from_the_engine(resolve):
@@ -125,6 +184,23 @@ def test_the_shipped_config_leaves_precision_to_the_flag_and_the_hardware(resolv
         ({"train_batch_size": "8"}, "", "whole number"),
         ({"bf16": {"enabled": "false"}}, "", "true or false"),
         ([], "", "JSON object"),
+        ({"bf16": {"enabled": True}, "bfloat16": {"enabled": False}}, "", "disagree"),
+        ({"torch_autocast": {"enabled": True, "dtype": "float32"}}, "", "bfloat16 or float16"),
+        ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "", "amsgrad"),
+        (
+            {"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}},
+            "",
+            "adam_w_mode",
+        ),
+        (
+            {"zero_optimization": {"cpu_offload": True, "offload_optimizer": {"device": "none"}}},
+            "",
+            "disagree",
+        ),
+        (scheduler("WarmupDecayLR", warmup_min_lr=2, warmup_max_lr=1), "", "warmup_min_lr"),
+        (scheduler("WarmupCosineLR", warmup_max_lr=1), "", "not a supported key"),
+        (scheduler("WarmupLR", warmup_type="square"), "", "'linear' or 'log'"),
+        (scheduler("WarmupLR", last_batch_iteration=5), "", "last_batch_iteration"),
     ],
 )
 def test_conflicts_and_bad_keys_are_refused(resolve, document, flags, message):

@@ -6,8 +6,8 @@ from openfold.cli.main import run_command
 from tests.support import shared_path
 from tests.training.jobs import Run
 
-STEPS = 400
-LDDT_FLOOR = 0.55  # healthy runs reach about 0.8 by now, and a collapsed chain scores 0.2
+STEPS = 600  # past the steep part of the curve, where a processor's rounding decides the score
+LDDT_FLOOR = 0.8  # healthy runs reach 0.85 to 0.97 by now, and a collapsed chain scores 0.2
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Stopping and resuming changes nothing, and no checkpoint is ever lost."""
 
 import os
+import re
 import shutil
 import signal
 from functools import partial
@@ -150,6 +151,16 @@ def test_a_validation_set_that_is_left_out_is_a_listed_change(tmp_path, capsys):
     assert f"validation.structure_dir: {VALIDATION[1]} -> None" in capsys.readouterr().err
 
 
+def test_data_that_changed_are_listed_and_a_copy_is_not(finished, tmp_path, capsys):
+    arguments = command(finished.folder, *SIX, *AUTO, "--batch_size", 2)
+    arguments[1] = str(shutil.copytree(arguments[1], tmp_path / "alignments"))
+    assert run_command("train", arguments) == 0
+    assert "The data differ" not in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "alignments/2hhb_B")
+    assert run_command("train", arguments) == 0
+    assert re.search(r"The data differ.*\n.*train.chains: 5 .* -> 4 ", capsys.readouterr().err)
+
+
 def test_a_folder_that_holds_a_run_is_not_overwritten(finished, unbroken, capsys):
     files = {path: path.read_bytes() for path in finished.folder.rglob("*") if path.is_file()}
     other = ("--resume_from_ckpt", unbroken.folder / "checkpoints/last.ckpt")
@@ -189,8 +200,8 @@ def test_what_cannot_be_resumed_says_why(finished, start_weights, tmp_path, caps
     last = finished.folder / "checkpoints/last.ckpt"
     for flags, message in [
         ((newer,), "has format version 2"),
-        ((foreign,), "add --resume_model_weights_only"),
-        ((start_weights,), "add --resume_model_weights_only"),
+        ((foreign,), "give it as --init_weights"),
+        ((start_weights,), "give it as --init_weights"),
         ((tmp_path / "absent.ckpt",), "absent.ckpt: No such file"),
         ((last, "--set", "globals.c_z=16"), "holds another network"),
     ]:

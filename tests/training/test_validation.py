@@ -1,5 +1,6 @@
 """Validation: each chain once, on the averaged weights, with no effect on training."""
 
+import io
 import shutil
 import signal
 from functools import partial
@@ -14,6 +15,7 @@ from openfold.data.sources import DataSource
 from openfold.memory.meters import allocator_peak
 from openfold.model.model import AlphaFold
 from openfold.resources import EXAMPLE_DIR
+from openfold.training import progress
 from openfold.training.module import AlphaFoldModule
 from openfold.training.planning.options import Setup
 from openfold.training.ranks.group import Ranks
@@ -34,7 +36,10 @@ def validation_set(folder, chains):
     return ["--val_data_dir", EXAMPLE_DIR / "mmcif", "--val_alignment_dir", folder]
 
 
-def test_each_chain_counts_once_whatever_the_batch_and_ranks(tmp_path, from_start):
+def test_each_chain_counts_once_whatever_the_batch_and_ranks(
+    tmp_path, from_start, monkeypatch, capsys
+):
+    monkeypatch.setattr(progress, "LINE_EVERY_SECONDS", 0)
     flags = [*from_start, "--max_steps", 0]
     alone = [
         train(tmp_path / c, *flags, *validation_set(tmp_path / f"{c}.set", [c]), settings=ONE_PASS)
@@ -43,11 +48,25 @@ def test_each_chain_counts_once_whatever_the_batch_and_ranks(tmp_path, from_star
     flags += validation_set(tmp_path / "set", CHAINS)
     batched = train(tmp_path / "batched", *flags, "--batch_size", 2, settings=ONE_PASS)
     on_ranks = Job(command(tmp_path / "ranks", *flags, settings=ONE_PASS)).wait()
+    said = capsys.readouterr().err
+    assert all(f"Validating: {done}/2 batches" in said for done in range(3))
+    assert on_ranks.output.count("Validating: 0/2 batches") == 1
     for run in (batched, on_ranks):
         assert run.column("val/chains") == [3]
         for name in ("loss", "lddt_ca", "drmsd_ca", "alignment_rmsd", "gdt_ts", "gdt_ha"):
             mean = sum(each.column(f"val/{name}")[0] for each in alone) / 3
             assert run.column(f"val/{name}") == pytest.approx([mean], rel=1e-4), name
+
+
+def test_a_terminal_gets_a_bar_in_place_of_lines(caplog):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    with caplog.at_level("INFO", progress.log.name):
+        shown = progress.ValidationProgress(7, terminal, is_shown=True)
+        shown.advance()
+        shown.close()
+    assert "Validating" in terminal.getvalue() and "/7 [" in terminal.getvalue()
+    assert not caplog.text
 
 
 def test_validation_leaves_training_alone_also_when_it_fails(tmp_path, monkeypatch, capsys):

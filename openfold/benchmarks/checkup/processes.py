@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from openfold.benchmarks.lifetime import end_with_parent
+
 Findings = dict[str, Any]
 Part = Callable[[], Findings]
 LATE = "not finished in time; run it again, now that the kernels are compiled, or raise --minutes"
@@ -19,6 +21,7 @@ _SECONDS_TO_END = 5
 
 
 def _serve(part: Part, threads: int, answers: Connection) -> None:
+    end_with_parent()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     torch.set_num_threads(threads)

@@ -21,6 +21,7 @@ from openfold.memory.capacity import format_bytes
 from openfold.memory.report import format_table
 from openfold.ops.policy import COMPUTE_DTYPES
 from openfold.training import example_data, plan_run, train
+from openfold.training.planning import example
 from openfold.training.ranks.hardware import best_precision, device_type
 
 FORMAT_VERSION = 1
@@ -36,9 +37,10 @@ def _train(device: str, precision: str, steps: int, folder: Path) -> Findings:
     source = replace(example_data().train, cache_dir=folder / "cache")
     settings = {"globals.precision": precision, "data.data_module.data_loaders.num_workers": 0}
     options: dict[str, Any] = {"max_steps": steps, "seed": 0, "log_every_n_steps": 1}
+    # Without the example's recipe, whose high rate soon makes rounding grow into another curve.
     plan = plan_run(
-        source, folder / precision, settings=settings, accelerator=device, devices=1,
-        is_example=True, **options,
+        source, folder / precision, preset=example.PRESET, settings=example.SETTINGS | settings,
+        accelerator=device, devices=1, **options,
     )  # fmt: skip
     rows = train(plan).metrics
     return {"losses": {row["step"]: row["train/loss"] for row in rows if "train/loss" in row}}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from openfold.benchmarks.data import inputs
+from openfold.benchmarks.lifetime import killed_with_parent
 from openfold.errors import InputError
+from openfold.training.ranks.signals import handling
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -26,7 +29,10 @@ def run_data_benchmark(scale: float = 1.0) -> dict[str, dict[str, Any]]:
     def scaled(size: float, least: int) -> int:
         return max(least, round(size * scale))
 
-    with tempfile.TemporaryDirectory(prefix="openfold-benchmark-") as folder:
+    with (
+        handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number)),  # to clean up
+        tempfile.TemporaryDirectory(prefix="openfold-benchmark-") as folder,
+    ):
         root = Path(folder)
         typical, query = root / "typical", inputs.random_query(200)
         alignments = inputs.write_entry(typical, query)
@@ -52,7 +58,13 @@ def run_data_benchmark(scale: float = 1.0) -> dict[str, dict[str, Any]]:
 
 def _python(*arguments: object, environment: dict[str, str]) -> str:
     command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        preexec_fn=killed_with_parent(),
+    )
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
     return done.stdout

@@ -6,8 +6,13 @@ import json
 from openfold.cli.flags.common import positive_int
 from openfold.cli.flags.step import add_setup_arguments, devices_from, step_arguments
 from openfold.errors import InputError
+from openfold.settings.idle import PREDICTION, say_what_cannot_act
+from openfold.settings.presets import preset_for
 
-_TRAINING_ONLY = ("batch_size", "accumulate_grad_batches", "freeze", "lora_rank")
+_TRAINING_ONLY = (
+    *("batch_size", "accumulate_grad_batches", "global_batch_size"),
+    *("freeze", "lora_rank"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from openfold.config import preset_config
     from openfold.memory.report import format_report, plan_memory
+    from openfold.training.planning.idle import say_idle_settings
     from openfold.training.planning.setup import resolve_setup
     from openfold.training.ranks.cluster import Placement
 
@@ -39,8 +45,13 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, flag, None):
             raise InputError(f"--{flag} is for training, so it cannot go with --predict.")
     placement = Placement(devices=devices_from(args) or 1, num_nodes=args.num_nodes or 1)
-    config = preset_config(args.config_preset or "initial_training")
-    setup = resolve_setup(config, placement=placement, **step_arguments(args))
+    step = step_arguments(args)
+    config = preset_config(preset_for(args.config_preset, step["settings"]) or "initial_training")
+    setup = resolve_setup(config, placement=placement, **step)
+    if args.predict:
+        say_what_cannot_act(setup.config, step["settings"], PREDICTION)
+    else:
+        say_idle_settings(setup, step["settings"])
     report = plan_memory(
         setup.config,
         setup.device_type,

@@ -25,17 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from openfold.data.search.inputs import read_chains
+    from openfold.data.search.inputs import read_inputs
     from openfold.data.search.pipeline import align_chains
     from openfold.data.search.steps import plan_steps
 
     options = search_options_from(args)
     index, count = choose_shard(args.shard_index, args.num_shards, os.environ)
     plan_steps(options)  # A wrong database path should not wait for a large folder to be read.
-    chains, failures = read_chains(args.input)
+    chains, complexes, failures = read_inputs(args.input)
     for failure in failures:
         logger.warning("%s", failure)
-    names = align_chains(chains, args.output_dir, options, index, count)
+    names = align_chains(chains, args.output_dir, options, index, count, complexes)
     shard = f" (shard {index} of {count})" if count > 1 else ""
     print(f"The alignments of {len(names)} chain(s) are in {args.output_dir}{shard}.")
     if failures:

@@ -10,6 +10,7 @@ from openfold.errors import InputError
 
 _CAMEO_PERIODS = ("1-week", "1-month", "3-months", "6-months", "1-year")
 _CAMEO_DEFAULTS = {
+    "cameo_targets": None,
     "cameo_period": "3-months",
     "cameo_end_date": datetime.date(2022, 1, 16),
     "cameo_max_seqlen": 700,
@@ -37,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry-run", "--dry_run", action="store_true", help="list the sizes and write nothing"
     )
     cameo = parser.add_argument_group("CAMEO validation set")
+    cameo.add_argument(
+        "--cameo_targets",
+        type=Path,
+        metavar="FILE",
+        help="your own validation chains (1abc_A) or entries (1abc), in place of a period's",
+    )
     cameo.add_argument("--cameo_period", choices=_CAMEO_PERIODS, help="default: %(default)s")
     cameo.add_argument(
         "--cameo_end_date",
@@ -76,6 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from openfold.data.download import runner
+    from openfold.data.download.cameo_list import read_target_list
     from openfold.data.download.client import DEFAULT_RETRIES, Client
     from openfold.data.download.closing import describe_failures, print_next_steps
     from openfold.data.download.items import Request
@@ -86,9 +94,12 @@ def run(args: argparse.Namespace) -> int:
     root = args.download_dir.absolute()
     chains = read_chain_list(args.chains) if args.chains else None
     parts = select_parts(args.parts, by_chain=bool(chains))
-    for flag, default in _CAMEO_DEFAULTS.items():
-        if getattr(args, flag) != default and "cameo" not in parts:
-            raise InputError(f"--{flag} needs the part cameo; add it to --parts.")
+    given = [flag for flag, default in _CAMEO_DEFAULTS.items() if getattr(args, flag) != default]
+    if given and "cameo" not in parts:
+        raise InputError(f"--{given[0]} needs the part cameo; add it to --parts.")
+    if args.cameo_targets and {"cameo_period", "cameo_end_date"}.intersection(given):
+        raise InputError("--cameo_targets replaces --cameo_period and --cameo_end_date; give one.")
+    targets = read_target_list(args.cameo_targets) if args.cameo_targets else None
     with tempfile.TemporaryDirectory() as scratch:
         request = Request(
             root=root,
@@ -100,11 +111,12 @@ def run(args: argparse.Namespace) -> int:
             cameo_period=args.cameo_period,
             cameo_end_date=args.cameo_end_date,
             cameo_max_length=args.cameo_max_seqlen,
+            cameo_targets=targets,
         )
         action = runner.preview if args.dry_run else runner.download
         failures = action(request, parts, not args.skip_space_check)
+    if not args.dry_run:
+        print_next_steps(root, is_complete=not failures)
     if failures:
         raise InputError(describe_failures(failures))
-    if not args.dry_run:
-        print_next_steps(root)
     return 0

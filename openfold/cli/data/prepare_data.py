@@ -59,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_flags(args: argparse.Namespace, cache_dir: Path | None) -> None:
     if args.shards and not args.alignment_db_dir:
         raise InputError("--shards needs --alignment_db_dir.")
+    if args.alignment_db_dir and str(args.train_alignment_dir).lower() == "none":
+        raise InputError("--alignment_db_dir has nothing to pack, since the alignments are none.")
     if args.skip_features and not (args.cache_json_dir or args.alignment_db_dir):
         raise InputError("--skip_features needs --cache_json_dir or --alignment_db_dir.")
     if cache_dir is None and not args.skip_features:

@@ -9,7 +9,9 @@ from ml_collections import ConfigDict
 
 from openfold.config import model_config
 from openfold.errors import InputError
-from openfold.settings.overrides import apply_overrides, parse_assignment, read_overrides
+from openfold.settings.idle import say_what_cannot_act
+from openfold.settings.overrides import apply_overrides, gather_overrides, read_overrides
+from openfold.settings.presets import preset_for
 from openfold.settings.rules import PRECISIONS
 
 _BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(
@@ -34,7 +36,7 @@ def iso_date(text: str) -> datetime.date:
 def byte_size(text: str) -> int:
     """Read 11GB (powers of 1,000), 11GiB (powers of 1,024) or a count of bytes."""
     match = _BYTE_SIZE.fullmatch(text.strip())
-    if match:
+    if match and float(match[1]) < 1e30:
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
         size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
         if size >= (1 if match[2] else 1000):  # a small bare number has lost its unit
@@ -55,6 +57,7 @@ def precision_name(text: str) -> str:
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, default_preset: str | None) -> None:
+    parser.set_defaults(default_preset=default_preset)
     group = parser.add_argument_group("settings (see openfold/config.py)")
     group.add_argument(
         "--config_preset",
@@ -85,22 +88,19 @@ def add_partial_weights_argument(group: Any) -> None:
 
 def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
     """The JSON file's overrides, then those of --set."""
-    path = args.experiment_config_json
-    overrides = read_overrides(path) if path else {}
-    for key, value in map(parse_assignment, args.set):
-        # Linked keys share a value, so the later one must also be applied later.
-        overrides.pop(key, None)
-        overrides[key] = value
-    return overrides
+    return gather_overrides(args.experiment_config_json, args.set)
 
 
 def config_from(args: argparse.Namespace, train: bool = False) -> ConfigDict:
-    config = model_config(args.config_preset or "initial_training", train=train)
-    overrides = overrides_from(args)
+    overrides, default = overrides_from(args), getattr(args, "default_preset", None)
+    named = None if args.config_preset == default else args.config_preset
+    config = model_config(preset_for(named, overrides) or default or "initial_training", train)
     try:
-        return apply_overrides(config, overrides)
+        apply_overrides(config, overrides)
     except InputError as error:
         path = args.experiment_config_json
         if path and any(key in str(error) for key in read_overrides(path)):
             raise InputError(f"{path}: {error}") from error
         raise
+    say_what_cannot_act(config, overrides)
+    return config

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from openfold.cli.flags.common import add_config_arguments, boolean, iso_date, positive_int
@@ -16,7 +17,8 @@ logger = logging.getLogger(__name__)
 # Spellings, the current one first, and help.
 _PATH_FLAGS = {
     "--val_data_dir": "structures of the validation set",
-    "--val_alignment_dir": "alignments of the validation set",
+    "--val_alignment_dir": "alignments of the validation set, or 'none'",
+    "--val_filter_path": "chains or entries to validate on; its folders default to training's",
     "--distillation_data_dir": "predicted structures, with pLDDT as B-factors",
     "--distillation_alignment_dir": "alignments of the predicted structures",
     "--train_filter_path": "chains or entries to keep, one per line",
@@ -48,12 +50,21 @@ _UNUSED_FLAGS = {
 def add_data_tool_arguments(parser: argparse.ArgumentParser, title: str) -> argparse._ArgumentGroup:
     """Training's data arguments, without its output folder. Returns a group for a tool's own."""
     parser.add_argument("train_data_dir", type=Path, help="mmCIF or PDB files")
-    parser.add_argument("train_alignment_dir", type=Path, help="a folder of alignments per chain")
+    parser.add_argument(
+        "train_alignment_dir", type=Path, help="a folder of alignments per chain, or 'none'"
+    )
     parser.add_argument("template_mmcif_dir", type=Path, nargs="?", help="template structures")
     parser.add_argument(
         "max_template_date", type=iso_date, nargs="?", help="latest template release, YYYY-MM-DD"
     )
     group = parser.add_argument_group(title)
+    add_workers_argument(group)
+    add_data_arguments(parser)
+    add_config_arguments(parser, "initial_training")
+    return group
+
+
+def add_workers_argument(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--workers",
         type=positive_int,
@@ -61,9 +72,6 @@ def add_data_tool_arguments(parser: argparse.ArgumentParser, title: str) -> argp
         metavar="N",
         help="processes (default: the cores available)",
     )
-    add_data_arguments(parser)
-    add_config_arguments(parser, "initial_training")
-    return group
 
 
 def add_shared_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +84,10 @@ def add_shared_data_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="mmcif_cache.json of the templates; saves opening those that are too new",
     )
+    add_cache_argument(group)
+
+
+def add_cache_argument(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--feature_cache_dir",
         metavar="DIR",
@@ -96,23 +108,35 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_data_arguments(parser)
 
 
+def cache_dir_from(args: argparse.Namespace) -> Path | None:
+    return _unless_none(args.feature_cache_dir or default_cache_dir())
+
+
 def source_from(
-    args: argparse.Namespace, kind: Kind, structures: Path, alignments: Path, **paths: Path | None
+    args: argparse.Namespace,
+    kind: Kind,
+    structures: Path,
+    alignments: Path | str | None,
+    **paths: Path | None,
 ) -> DataSource:
-    """One set, with the templates and cache that `args` names.
+    """One set, with the templates and cache that `args` names. `alignments` may be None or `none`.
 
     `args` has `template_mmcif_dir`, `max_template_date` and the shared flags.
     """
-    cache = args.feature_cache_dir or default_cache_dir()
+    if _unless_none(alignments) is None:
+        for path in filter(None, map(paths.get, ("alignment_index_path", "duplicates_path"))):
+            raise InputError(f"{path} is about alignments, but the {kind} set's are none.")
+        if _unless_none(args.template_mmcif_dir):
+            logger.warning("The %s set gets no templates: their hits come with alignments.", kind)
     return DataSource(
         kind,
         structures,
-        alignments,
+        _unless_none(alignments),
         template_dir=_unless_none(args.template_mmcif_dir),
         max_template_date=args.max_template_date,
         obsolete_path=args.obsolete_pdbs_file_path,
         release_dates_path=args.template_release_dates_cache_path,
-        cache_dir=_unless_none(cache),
+        cache_dir=cache_dir_from(args),
         **paths,
     )
 
@@ -132,9 +156,9 @@ def sources_from(args: argparse.Namespace) -> DataSources:
         cluster_path=args.cluster_file,
         duplicates_path=args.duplicate_chains_path,
     )
-    validation = _optional_source(
-        args, "validation", "val", mmcif_cache_path=args.val_mmcif_data_cache_path
-    )
+    validation = _validation_source(args, train)
+    if validation and not train.filter_path and _share_structures(train, validation):
+        train = replace(train, held_out_path=validation.filter_path)
     distillation = _optional_source(
         args,
         "distillation",
@@ -149,6 +173,27 @@ def sources_from(args: argparse.Namespace) -> DataSources:
 
 def _unless_none(folder: Path | str | None) -> Path | None:
     return None if folder is None or str(folder).lower() == "none" else Path(folder)
+
+
+def _validation_source(args: argparse.Namespace, train: DataSource) -> DataSource | None:
+    """A list can pick it from the training folders, whose index and cache files then serve too."""
+    paths = {"mmcif_cache_path": args.val_mmcif_data_cache_path}
+    listed = getattr(args, "val_filter_path", None)
+    if not listed and not (args.val_data_dir and train.alignment_dir is None):
+        return _optional_source(args, "validation", "val", **paths)
+    structures = args.val_data_dir or train.structure_dir
+    alignments = args.val_alignment_dir or train.alignment_dir
+    if structures == train.structure_dir and not args.val_mmcif_data_cache_path:
+        paths["mmcif_cache_path"] = train.mmcif_cache_path
+        paths["chain_cache_path"] = train.chain_cache_path
+    if alignments == train.alignment_dir:
+        paths["alignment_index_path"] = train.alignment_index_path
+        paths["duplicates_path"] = train.duplicates_path
+    return source_from(args, "validation", structures, alignments, filter_path=listed, **paths)
+
+
+def _share_structures(first: DataSource, second: DataSource) -> bool:
+    return first.structure_dir.resolve() == second.structure_dir.resolve()
 
 
 def _optional_source(

@@ -39,6 +39,11 @@ def add_search_arguments(parser: argparse.ArgumentParser) -> None:
     )
     search = parser.add_argument_group("searching")
     search.add_argument(
+        "--skip_pairing",
+        action="store_true",
+        help="do not ask the ColabFold server to pair the chains of complexes",
+    )
+    search.add_argument(
         "--cpus",
         "--cpus_per_task",
         type=positive_int,
@@ -67,6 +72,8 @@ def search_options_from(args: argparse.Namespace) -> SearchOptions:
     for name, library in _REPLACED_PROGRAMS.items():
         if getattr(args, f"{name}_binary_path"):
             logger.warning("--%s_binary_path is not needed: %s does that work.", name, library)
+    if args.skip_pairing and not args.msa_server_url:
+        logger.warning("--skip_pairing has no effect without --msa_server_url.")
     values = {field.name: getattr(args, field.name) for field in fields(SearchOptions)}
     bfd = values["bfd_database_path"]
     # Upstream's commands give the reduced BFD, a FASTA file, under the flag of the full one.

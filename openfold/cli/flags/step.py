@@ -12,6 +12,7 @@ from openfold.cli.flags.common import (
     positive_int,
     precision_name,
 )
+from openfold.settings.overrides import say_if_replaced
 from openfold.training.planning.deepspeed_config import BATCH_SIZE
 
 # Flags that are short for a setting. A command may have only some of them.
@@ -52,6 +53,12 @@ def add_setup_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         metavar="N",
         help="passes in one optimizer step (default: 1)",
+    )
+    add(
+        "--global_batch_size",
+        type=positive_int,
+        metavar="N",
+        help="samples in one optimizer step on any number of ranks; the passes follow from it",
     )
     add(
         "--precision",
@@ -97,12 +104,15 @@ def step_arguments(args: argparse.Namespace) -> dict[str, Any]:
         value = getattr(args, flag, None)
         if value is not None:
             origins[key] = f"--{flag} {value}"
-            settings[key] = None if flag == "gradient_clip_val" and value == 0 else value
+            value = None if flag == "gradient_clip_val" and value == 0 else value
+            say_if_replaced(key, value, origins[key], args.set)
+            settings[key] = value
     return {
         "settings": settings,
         "origins": origins,
         "accelerator": "cpu" if args.devices == 0 else args.accelerator,  # --gpus 0
         "accumulate_grad_batches": args.accumulate_grad_batches,
+        "global_batch_size": getattr(args, "global_batch_size", None),
         "deepspeed_config_path": args.deepspeed_config_path,
         "memory_budget": args.memory_budget,
     }

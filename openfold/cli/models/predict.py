@@ -236,8 +236,11 @@ def job_from(args: argparse.Namespace) -> "PredictionJob":
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.fasta.exists():  # Known long before the weights are read.
+    from openfold.data.targets import check_readable
+
+    if not args.fasta.exists():
         raise InputError(f"{args.fasta}: no such FASTA file or folder")
+    check_readable(args.fasta)
     from openfold.inference.plan import predict_fasta
 
     total, failures = predict_fasta(job_from(args), args.fasta)

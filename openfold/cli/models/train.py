@@ -12,6 +12,7 @@ from openfold.cli.flags.common import add_partial_weights_argument, iso_date, po
 from openfold.cli.flags.data import add_data_arguments, sources_from
 from openfold.cli.flags.legacy import add_legacy_arguments, answer_legacy_flags
 from openfold.cli.flags.step import add_setup_arguments, add_switch, devices_from, step_arguments
+from openfold.config import RECIPES
 from openfold.errors import InputError
 from openfold.notices import speak_as_rank
 from openfold.training.planning import example
@@ -68,6 +69,9 @@ def _add_length_arguments(group: Any) -> None:
     _add_count(group, "--max_epochs", "default: 1")
     _add_count(group, "--train_epoch_len", "samples in an epoch, over all ranks (default: 10000)")
     _add_count(group, "--seed", "default: the checkpoint's, or 0", least=0)
+    group.add_argument(
+        "--recipe", metavar="NAME", help=f"optimizer settings from config.py: {', '.join(RECIPES)}"
+    )
     group.add_argument("--learning_rate", type=float, metavar="RATE", help="the schedule's peak")
     group.add_argument(
         "--gradient_clip_val", type=float, metavar="NORM", help="0 is no clipping (default: 0.1)"
@@ -75,6 +79,12 @@ def _add_length_arguments(group: Any) -> None:
 
 
 def _add_start_arguments(group: Any) -> None:
+    group.add_argument(
+        "--init_weights",
+        type=Path,
+        metavar="WEIGHTS",
+        help="start at step 0 from these, in any layout, unless there is a checkpoint to resume",
+    )
     group.add_argument(
         "--resume_from_ckpt",
         metavar="PATH",
@@ -97,11 +107,16 @@ def _add_start_arguments(group: Any) -> None:
 def _add_validation_arguments(group: Any) -> None:
     _add_count(group, "--val_check_interval", "steps between validations (default: an epoch)")
     _add_count(group, "--num_sanity_val_steps", "batches to validate first; -1 is all", least=-1)
-    add_switch(group, "--early_stopping", help="stop when val/lddt_ca no longer rises")
     group.add_argument(
-        "--min_delta", type=_at_least(0, float), metavar="X", help="the least rise (default: 0)"
+        "--best_metric",
+        metavar="NAME",
+        help="what chooses best.safetensors: lddt_ca (default), dockq, loss or another val/ score",
     )
-    _add_count(group, "--patience", "validations without a rise (default: 3)")
+    add_switch(group, "--early_stopping", help="stop when that metric no longer improves")
+    group.add_argument(
+        "--min_delta", type=_at_least(0, float), metavar="X", help="the least gain (default: 0)"
+    )
+    _add_count(group, "--patience", "validations without a gain (default: 3)")
     _add_count(group, "--checkpoint_every_n_steps", "also write last.ckpt this often")
     group.add_argument(
         "--checkpoint_every_n_minutes", type=_at_least(0, float), metavar="M", help="default: 30"
@@ -110,6 +125,8 @@ def _add_validation_arguments(group: Any) -> None:
         "--checkpoint_every_epoch", action="store_true", help="keep each EPOCH-STEP.ckpt"
     )
     add_switch(group, "--checkpoint_best_val", help="keep best.ckpt (default: true)")
+    _add_count(group, "--keep_best_checkpoints", "also keep the best N, as best-STEP.ckpt")
+    _add_count(group, "--keep_last_checkpoints", "also keep the last N, as last-STEP.ckpt")
 
 
 def _add_logging_arguments(group: Any) -> None:
@@ -134,6 +151,8 @@ def _add_execution_arguments(group: Any) -> None:
     group.add_argument(
         "--mpi_plugin", dest="launcher", action="store_const", const="mpi", help="--launcher mpi"
     )
+    # torch.distributed.launch and deepspeed add it, and set LOCAL_RANK too.
+    group.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
     group.add_argument(
         "--rank_timeout",
         type=_at_least(1, float),
@@ -153,24 +172,27 @@ def run(args: argparse.Namespace) -> int:
         )
     # Before torch is imported, so that a launcher that is set up wrongly fails at once.
     placement = find_placement(args.launcher, devices_from(args), args.num_nodes)
+    if getattr(args, "local_rank", None) not in (None, -1, placement.local_rank):
+        raise InputError(
+            f"--local_rank is {args.local_rank}, but this process is local rank "
+            f"{placement.local_rank} of the {placement.launcher} launcher. Leave the flag to "
+            "torch.distributed.launch or deepspeed; CUDA_VISIBLE_DEVICES chooses the GPUs."
+        )
     outcome = training.train(plan_from(args, placement))
     if args.example and placement.rank == 0 and outcome.status == 0:
-        print(example.closing_words(outcome.folder, outcome.metrics))
+        print(example.closing_words(outcome.folder, outcome.metrics, outcome.best_weights))
     return outcome.status
 
 
 def plan_from(args: argparse.Namespace, placement: Placement) -> "training.Plan":
     speak_as_rank(placement.rank, setting_up=True)
-    resume, weights = args.resume_from_ckpt, args.resume_from_jax_params
-    if weights and resume not in (None, "auto"):
-        raise InputError("Give --resume_from_jax_params or --resume_from_ckpt PATH, not both.")
-    if args.resume_model_weights_only and not weights:
-        if resume in (None, "auto"):
-            raise InputError("--resume_model_weights_only needs --resume_from_ckpt with a path.")
-        resume, weights = None, resume
+    resume, weights = _resume_and_weights(args)
+    names = (field.name for field in dataclasses.fields(RunOptions))
+    options: dict[str, Any] = {name: getattr(args, name, None) for name in names}
     return training.plan_run(
         sources_from(args),
         preset=args.config_preset,
+        recipe=getattr(args, "recipe", None),
         init_weights=weights,
         partial_weights=getattr(args, "partial_weights", False),
         trust_pickle=args.trust_pickle,
@@ -178,8 +200,28 @@ def plan_from(args: argparse.Namespace, placement: Placement) -> "training.Plan"
         launcher=placement,
         is_example=args.example,
         **step_arguments(args),
-        **{field.name: getattr(args, field.name) for field in dataclasses.fields(RunOptions)},
+        **options,
     )
+
+
+def _resume_and_weights(args: argparse.Namespace) -> tuple[Any, Any]:
+    """Upstream has two other ways to say --init_weights."""
+    resume, weights, flag = (
+        args.resume_from_ckpt,
+        getattr(args, "init_weights", None),
+        "--init_weights",
+    )
+    if args.resume_from_jax_params:
+        if weights:
+            raise InputError("Give --init_weights or --resume_from_jax_params, not both.")
+        weights, flag = args.resume_from_jax_params, "--resume_from_jax_params"
+    if weights and resume not in (None, "auto"):
+        raise InputError(f"Give {flag} or --resume_from_ckpt PATH, not both.")
+    if args.resume_model_weights_only and not weights:
+        if resume in (None, "auto"):
+            raise InputError("--resume_model_weights_only needs --resume_from_ckpt with a path.")
+        return None, resume
+    return resume, weights
 
 
 def _fill_in_example(args: argparse.Namespace) -> None:

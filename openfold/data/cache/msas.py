@@ -20,7 +20,7 @@ def load_msas(
     def build() -> Entry:
         fresh.append(msas := read_msas(classify(blobs), sequence, max_rows, max_pairing_rows))
         arrays = _to_arrays("msa", msas.msa) | _to_arrays("pairing", msas.pairing)
-        return Entry({"notes": msas.notes}, arrays)
+        return Entry({"notes": msas.notes, "copies": msas.copies}, arrays)
 
     entry = cache.shared(
         cache_key("msa", fingerprints, sequence, max_rows, max_pairing_rows), build
@@ -28,7 +28,8 @@ def load_msas(
     if fresh:
         return fresh[0]
     pairing = _from_arrays("pairing", entry.arrays) if "pairing_tokens" in entry.arrays else None
-    return ChainMsas(_from_arrays("msa", entry.arrays), pairing, tuple(entry.facts["notes"]))
+    notes, copies = tuple(entry.facts["notes"]), entry.facts.get("copies", 1)
+    return ChainMsas(_from_arrays("msa", entry.arrays), pairing, notes, copies)
 
 
 def _to_arrays(name: str, msa: Msa | None) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,6 +27,11 @@ class EntryInfo:
     entities: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     cluster_sizes: dict[str, int] = field(default_factory=dict)
+
+
+def listed_chains(chain_ids: Collection[str], shown: int = 30) -> str:
+    names = [*map(repr, list(chain_ids)[:shown]), *["..."] * (len(chain_ids) > shown)]
+    return f"the protein chain(s) {', '.join(names)}" if names else "no protein chain"
 
 
 class StructureLoader:
@@ -60,10 +66,10 @@ class StructureLoader:
         key = cache_key("chain", fingerprint, chain_id)
         if entry := self.cache.get(key):
             return _from_entry(entry)
-        chain = self._parse(blob, fingerprint).chains.get(chain_id)
-        if chain is None:
-            raise blob.error(f"has no protein chain {chain_id!r}")
-        self.cache.put(key, entry := _to_entry(chain))
+        chains = self._parse(blob, fingerprint).chains
+        if chain_id not in chains:
+            raise blob.error(f"has no protein chain {chain_id!r}; it has {listed_chains(chains)}")
+        self.cache.put(key, entry := _to_entry(chains[chain_id]))
         return _from_entry(entry)
 
     def _parse(self, blob: Blob, fingerprint: str) -> Structure:

@@ -11,23 +11,40 @@ from itertools import chain
 import numpy as np
 from ml_collections import ConfigDict
 
-from openfold.data.cache.structures import EntryInfo
+from openfold.data.cache.structures import EntryInfo, listed_chains
 from openfold.data.catalog.cache_json import read_cache_json
-from openfold.data.catalog.catalog import Catalog, Drop, describe_drops, set_title, some_of
+from openfold.data.catalog.catalog import (
+    Catalog,
+    Drop,
+    describe_drops,
+    set_title,
+    some_of,
+    unread_notes,
+)
 from openfold.data.catalog.clusters import Clusters
 from openfold.data.catalog.filters import NameFilter, is_monotonous, monotonous_sequences
-from openfold.data.catalog.layouts import Alignments, Structures, pack_names
+from openfold.data.catalog.layouts import (
+    Alignments,
+    Structures,
+    chain_names,
+    filed_id,
+    locate,
+    pack_names,
+)
 from openfold.data.catalog.scan import scan_structures
-from openfold.data.readers.lists import read_groups, split_name
+from openfold.data.readers.lists import read_groups
+from openfold.data.readers.names import parse_name
 from openfold.data.sources import DataSource
 from openfold.errors import InputError
 
 # A sample's name, its chain id, and the name under which its alignments are filed.
 Member = tuple[str, str, str]
 
+_EXPLAINED_CHAINS = 3
 _EXPECTED_TREE = """Expected:
   {structures}/1abc.cif
-  {alignments}/1abc_A/uniref90_hits.a3m   (a folder for each chain, named <id>_<author chain>)"""
+  {alignments}/1abc_A/uniref90_hits.a3m   (a folder for each chain, named <id>_<author chain>)
+`openfold align` makes the alignments, and `none` in place of their folder does without."""
 
 
 def build_catalog(source: DataSource, config: ConfigDict, workers: int | None = None) -> Catalog:
@@ -57,14 +74,20 @@ def pick_chain(sequences: dict[str, str], wanted: str, names_whole_file: bool) -
     return next(iter(sequences)) if names_whole_file and len(sequences) == 1 else None
 
 
+def names_file(name: str, entry_id: str) -> bool:
+    return entry_id in (name, name.lower())
+
+
 def _is_covered(
     entry_id: str, members: list[Member], info: EntryInfo | None, needs_entities: bool
 ) -> bool:
     if info is None or (needs_entities and not info.entities):
         return False
+    if not members:  # The chains are yet to be named, which takes their ids.
+        return "" not in info.sequences
     return all(
         chain_id in info.sequences
-        or pick_chain(info.sequences, chain_id, name.lower() == entry_id) is not None
+        or pick_chain(info.sequences, chain_id, names_file(name, entry_id)) is not None
         for name, chain_id, _ in members
     )
 
@@ -77,14 +100,21 @@ class _Builder:
         self.structures = Structures(source.structure_dir, source.structure_index_path)
         self.alignments = Alignments(source.alignment_dir, source.alignment_index_path)
         self.structure_ids = set(self.structures.table.names())
-        self.listed = NameFilter(source.filter_path) if source.filter_path else None
+        self.listed, self.held_out = (
+            NameFilter(path, self.structure_ids) if path else None
+            for path in (source.filter_path, source.held_out_path)
+        )
         self.drops: dict[str, list[str]] = defaultdict(list)
         self.errors: list[str] = []
         self.notes: list[str] = []
 
     def build(self, workers: int | None) -> Catalog:
-        wanted = self._apply_filter_list(self._group_by_structure(self._alignment_owners()))
-        infos = self._describe(wanted, workers)
+        if self.source.alignment_dir is None:
+            infos = self._describe({entry_id: [] for entry_id in self._listed_entries()}, workers)
+            wanted = self._apply_lists(self._every_chain(infos))
+        else:
+            wanted = self._apply_lists(self._group_by_structure(self._alignment_owners()))
+            infos = self._describe(wanted, workers)
         entries = {}
         for entry_id in sorted(wanted):
             if entry_id not in infos:
@@ -103,9 +133,9 @@ class _Builder:
     def _alignment_owners(self) -> dict[str, str]:
         owners = {name: name for name in self.alignments.table.names()}
         if self.source.duplicates_path:
-            present = {split_name(name): name for name in owners}
+            present = {parse_name(name): name for name in owners}
             for group in read_groups(self.source.duplicates_path):
-                keys = list(map(split_name, group))
+                keys = list(map(parse_name, group))
                 if owner := next((present[key] for key in keys if key in present), None):
                     owners.update({"_".join(key): owner for key in keys if key not in present})
         return owners
@@ -113,15 +143,54 @@ class _Builder:
     def _group_by_structure(self, owners: dict[str, str]) -> dict[str, list[Member]]:
         wanted = defaultdict(list)
         for name, owner in owners.items():
-            entry_id, chain_id = split_name(name)
-            if entry_id in self.structure_ids:
-                wanted[entry_id].append((name, chain_id, owner))
-            elif name.lower() in self.structure_ids:
-                wanted[name.lower()].append((name, chain_id, owner))
+            if place := self._locate(name):
+                wanted[place[0]].append((name, place[1], owner))
             elif name == owner:  # The duplicates file covers the whole PDB, a set need not.
                 self.drops[Drop.NO_STRUCTURE.value].append(name)
         if unused := sorted(self.structure_ids - wanted.keys()):
             self.notes.append(f"{len(unused):,} structure(s) have no alignment: {some_of(unused)}")
+        self.notes += unread_notes(self.structures)
+        return wanted
+
+    def _locate(self, name: str) -> tuple[str, str] | None:
+        """Beside design.pdb, `design_2` is design_2.pdb unless the first has a chain 2."""
+        is_filed = self.structure_ids.__contains__
+        place, whole = locate(name, is_filed), filed_id(name, is_filed)
+        if place and whole and whole != place[0]:
+            infos = scan_structures(self.structures, [place[0]], self.source.cache_dir)[0]
+            if not infos or pick_chain(infos[place[0]].sequences, place[1], False) is None:
+                return whole, place[1]
+        return place
+
+    def _listed_entries(self) -> list[str]:
+        """So that a list of a few does not open every file."""
+        entry_ids = sorted(self.structure_ids)
+        if self.listed and (others := [e for e in entry_ids if not self.listed.may_keep(e)]):
+            self.drops[Drop.FILTER.value] += others
+            return sorted(self.structure_ids.difference(others))
+        return entry_ids
+
+    def _every_chain(self, infos: dict[str, EntryInfo]) -> dict[str, list[Member]]:
+        wanted = {}
+        for entry_id in sorted(self.structure_ids.difference(self.drops.get(Drop.FILTER, ()))):
+            if entry_id not in infos:
+                self.drops[Drop.UNREADABLE.value].append(entry_id)
+            elif chain_ids := infos[entry_id].sequences:
+                names = chain_names(entry_id, chain_ids, self.structure_ids.__contains__)
+                wanted[entry_id] = list(zip(names, chain_ids, names, strict=True))
+            else:
+                self.drops[Drop.NO_PROTEIN.value].append(entry_id)
+        self.notes.append("no alignments: each chain is its own MSA")
+        self.notes += unread_notes(self.structures)
+        return wanted
+
+    def _apply_lists(self, wanted: dict[str, list[Member]]) -> dict[str, list[Member]]:
+        wanted = self._apply_filter_list(wanted)
+        if self.held_out:
+            for entry_id in list(filter(self.held_out.may_keep, wanted)):
+                siblings = [member[1] for member in wanted[entry_id]]
+                if any(self.held_out.keeps(entry_id, chain_id, siblings) for chain_id in siblings):
+                    self._drop(Drop.HELD_OUT, wanted.pop(entry_id))
         return wanted
 
     def _apply_filter_list(self, wanted: dict[str, list[Member]]) -> dict[str, list[Member]]:
@@ -136,7 +205,7 @@ class _Builder:
                     kept[entry_id].append(member)
                 else:
                     self._drop(Drop.FILTER, [member])
-        if unknown := [name for name in self.listed.names if name.lower() not in known]:
+        if unknown := self.listed.unknown(known):
             self.notes.append(f"{len(unknown):,} listed name(s) match nothing: {some_of(unknown)}")
         return kept
 
@@ -147,7 +216,8 @@ class _Builder:
         infos: dict[str, EntryInfo] = {}
         for path in filter(None, (self.source.mmcif_cache_path, self.source.chain_cache_path)):
             infos.update(read_cache_json(path, self.structure_ids))
-        clusters = Clusters(self.source.cluster_path) if self.source.cluster_path else None
+        cluster_path = self.source.cluster_path
+        clusters = Clusters(cluster_path, self.structure_ids) if cluster_path else None
         needs_entities = clusters is not None and clusters.by_entity
         unknown = [
             entry_id
@@ -169,9 +239,11 @@ class _Builder:
         for member in named:
             name, chain_id, owner = member
             if chain_id not in info.sequences:
-                picked = pick_chain(info.sequences, chain_id, name.lower() == entry_id)
+                picked = pick_chain(info.sequences, chain_id, names_file(name, entry_id))
                 if picked is None:
                     self._drop(Drop.NO_CHAIN, [member])
+                    if len(self.drops[Drop.NO_CHAIN.value]) <= _EXPLAINED_CHAINS:
+                        self.notes.append(f"{name}: {entry_id} has {listed_chains(info.sequences)}")
                     continue
                 member = (name, chain_id := picked, owner)
             if found.setdefault(chain_id, member) is not member:
@@ -233,16 +305,19 @@ class _Builder:
         return Drop.SHORT_COMPLEX if is_short and self.source.kind == "distillation" else None
 
     def _explain_empty_set(self) -> str:
-        source = self.source
+        source, causes = self.source, describe_drops(self.drops, self.errors, self.notes)
         head = (
             f"{set_title(source.kind)}: no chain is usable (0 chains matched). Found "
-            f"{len(self.structure_ids):,} structure(s) in {source.structure_dir} and "
-            f"{len(self.alignments.table.sorted):,} alignment name(s) in {source.alignment_dir}."
+            f"{len(self.structure_ids):,} structure(s) in {source.structure_dir}"
         )
+        if source.alignment_dir is None:
+            return "\n".join([f"{head}.", *causes])
+        count = len(self.alignments.table.sorted)
+        head += f" and {count:,} alignment name(s) in {source.alignment_dir}."
         tree = _EXPECTED_TREE.format(
             structures=source.structure_dir, alignments=source.alignment_dir
         )
-        return "\n".join([head, *describe_drops(self.drops, self.errors, self.notes), tree])
+        return "\n".join([head, *causes, tree])
 
     def _pack(self, entries: dict[str, list[Member]], infos: dict[str, EntryInfo]) -> Catalog:
         members = list(chain.from_iterable(entries.values()))
@@ -275,4 +350,5 @@ class _Builder:
             drops=dict(self.drops),
             errors=self.errors,
             notes=self.notes,
+            release_dates=pack_names([info.release_date or "" for info, _ in described]),
         )

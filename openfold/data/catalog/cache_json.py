@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from openfold.data.cache.structures import EntryInfo
+from openfold.data.catalog.layouts import filed_id, locate
 from openfold.data.readers.lists import split_name
 from openfold.data.readers.typed_json import read_typed_json
 from openfold.errors import InputError
@@ -36,11 +37,14 @@ class _Record(msgspec.Struct, gc=False):
 def read_cache_json(path: Path, structure_ids: Container[str]) -> dict[str, EntryInfo]:
     """Either cache, told by content. A key that is a whole file's id gives the chain id ""."""
     entries: dict[str, EntryInfo] = {}
+    is_filed = structure_ids.__contains__
     for key, record in _read_records(path).items():
         if record.seq is not None:
             entry_id, chain_id = split_name(key)
-            if entry_id not in structure_ids and key.lower() in structure_ids:
-                entry_id, chain_id = key.lower(), ""
+            if filed := filed_id(key.rpartition("_")[0] or key, is_filed):
+                entry_id = filed
+            elif filed := filed_id(key, is_filed):
+                entry_id, chain_id = filed, ""
             if (info := entries.get(entry_id)) is None:
                 info = entries[entry_id] = EntryInfo(record.resolution, record.release_date)
             info.sequences[chain_id] = record.seq
@@ -49,7 +53,7 @@ def read_cache_json(path: Path, structure_ids: Container[str]) -> dict[str, Entr
             if record.entity_id is not None:
                 info.entities[chain_id] = record.entity_id
         elif record.seqs is not None and len(record.seqs) == len(record.chain_ids):
-            entries[key.lower()] = EntryInfo(
+            entries[filed_id(key, is_filed) or key.lower()] = EntryInfo(
                 record.resolution,
                 record.release_date,
                 sequences=dict(zip(record.chain_ids, record.seqs, strict=True)),
@@ -76,7 +80,8 @@ def write_chain_cache(path: Path, entries: dict[str, EntryInfo], names: list[str
 
     `entity_id` is our addition; it lets a later run use clusters that list entities.
     """
-    file_names = {name.lower(): name for name in names}
+    places = ((locate(name, entries.__contains__), name) for name in names)
+    file_names = {place[0]: name for place, name in places if place and place[0] == name.lower()}
     records = {}
     for entry_id, info in entries.items():
         for chain_id, sequence in info.sequences.items():

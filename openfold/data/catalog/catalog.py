@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
@@ -17,6 +17,8 @@ class Drop(StrEnum):
     """Why a chain is left out."""
 
     FILTER = "not in the filter list"
+    HELD_OUT = "in the validation list"
+    NO_PROTEIN = "no protein chain"
     NO_STRUCTURE = "no structure file"
     UNREADABLE = "unreadable structure"
     NO_CHAIN = "no such protein chain in the structure"
@@ -32,8 +34,9 @@ class Drop(StrEnum):
 class Catalog:
     """Chains are ordered by entry: those of entry e are `entry_starts[e]:entry_starts[e + 1]`.
 
-    Names are byte arrays. `drops` lists what was left out by cause, `errors` the message of each
-    unreadable structure, and `notes` anything else that a user should know.
+    Names are byte arrays, and so are the entries' ISO dates. `drops` lists what was left out by
+    cause, `errors` the message of each unreadable structure, and `notes` anything else that a user
+    should know.
     """
 
     kind: Kind
@@ -53,6 +56,7 @@ class Catalog:
     drops: dict[str, list[str]]
     errors: list[str]
     notes: list[str]
+    release_dates: np.ndarray = field(default_factory=lambda: np.zeros(0, "S"))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -93,6 +97,12 @@ def set_title(kind: Kind) -> str:
 
 def some_of(names: list[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
+
+
+def unread_notes(structures: Structures) -> list[str]:
+    unread = sorted(structures.unread)
+    note = f"{len(unread):,} file(s) among the structures are not read: {some_of(unread)}"
+    return [note] if unread else []
 
 
 def describe_drops(drops: dict[str, list[str]], errors: list[str], notes: list[str]) -> list[str]:

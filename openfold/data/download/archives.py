@@ -21,11 +21,16 @@ class Archive:
     database: str | None = None
 
     def items(self, request: Request) -> list[Item]:
-        files = tuple(
-            request.file(self.source, path, f"{layout.WORK}/{PurePosixPath(path).name}")
-            for path in self.paths
-        )
+        files = tuple(request.file(self.source, path, _local_path(path)) for path in self.paths)
         return [Item(files, Unpacking(self.unpack, request.root / self.target, self.expansion))]
+
+    def is_whole(self, root: Path) -> bool:
+        marker = layout.unpacked_marker(root / _local_path(self.paths[0]))
+        return marker.exists() and layout.Layout(root).has(self.target)
+
+
+def _local_path(remote_path: str) -> str:
+    return f"{layout.WORK}/{PurePosixPath(remote_path).name}"
 
 
 _BFD = "bfd_metaclust_clu_complete_id30_c90_final_seq.sorted_opt"
@@ -79,10 +84,10 @@ DATABASES = {
 
 
 def search_arguments(root: Path) -> list[str]:
-    """The flags of `openfold align` for the databases in a download folder."""
+    """The flags of `openfold align` for the whole databases in a download folder."""
     arguments = []
     for name, archive in DATABASES.items():
-        if layout.Layout(root).has(archive.target):
+        if archive.is_whole(root):
             arguments += [
                 f"--{name}_database_path",
                 str(root / (archive.database or archive.target)),

@@ -1,4 +1,4 @@
-"""What a download says at its end: what failed, or the commands that come next."""
+"""What a download says at its end: what failed, and the commands that come next."""
 
 import shlex
 import shutil
@@ -20,8 +20,10 @@ def describe_failures(failures: list[str]) -> str:
     )
 
 
-def print_next_steps(root: Path) -> None:
-    print(f"\nEverything is in {root}.")
+def print_next_steps(root: Path, is_complete: bool = True) -> None:
+    """Only what is whole gets a command, so these hold after a failure too."""
+    if is_complete:
+        print(f"\nEverything is in {root}.")
     beside_python = Path(sys.executable).with_name("openfold")
     on_path = shutil.which("openfold") == str(beside_python)
     program = "openfold" if on_path or not beside_python.exists() else str(beside_python)
@@ -29,8 +31,10 @@ def print_next_steps(root: Path) -> None:
         print("\nTo align your own sequences:")
         print(_shell_command([program, "align", "sequences.fasta", "my_alignments", *flags]))
     if arguments := Layout(root).training_arguments():
+        if not is_complete:
+            print("\nThe training set is whole, although other files are missing (see the error).")
         print("\nTo train:")
-        print(_shell_command([program, "train", *arguments]))
+        print(_shell_command([program, "train", *arguments]), flush=True)
 
 
 def _shell_command(words: list[str]) -> str:

@@ -31,13 +31,15 @@ class Unpacking:
 class Item:
     """Files to fetch. An optional item may be absent from the server.
 
-    `local_copy` is the same file, already fetched under another name.
+    `local_copy` is the same file, already fetched under another name. A part is whole without
+    its extras.
     """
 
     files: tuple[RemoteFile, ...]
     unpacking: Unpacking | None = None
     optional: bool = False
     local_copy: Path | None = None
+    is_extra: bool = False
 
     @property
     def is_done(self) -> bool:
@@ -60,6 +62,7 @@ class Request:
     cameo_period: str
     cameo_end_date: datetime.date
     cameo_max_length: int | None
+    cameo_targets: Sequence[str] | None = None
 
     def file(self, source: str, remote_path: str, local_path: str) -> RemoteFile:
         return RemoteFile(self.mirrors.urls(source, remote_path), self.root / local_path)

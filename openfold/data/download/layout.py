@@ -22,6 +22,17 @@ DISTILLATION_STRUCTURES = "distillation/structures"
 DISTILLATION_ALIGNMENTS = "distillation/alignments"
 WORK = ".download"
 
+# The steps of a download that a folder is not whole without. Validation needs the filter, or its
+# targets would be trained on.
+_FILLED_BY = {
+    STRUCTURES: ("structures",),
+    ALIGNMENTS: ("alignments",),
+    ALIGNMENT_DB: ("alignment_db",),
+    TRAIN_FILTER: (TRAIN_FILTER,),
+    CAMEO_ALIGNMENTS: ("cameo", "cameo alignments", TRAIN_FILTER),
+    DISTILLATION_ALIGNMENTS: ("distillation",),
+}
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -35,18 +46,35 @@ class Layout:
     def names_in(self, folder: str) -> set[str]:
         return {path.name for path in (self.root / folder).glob("[!.]*")}
 
+    def note_whole(self, part: str, is_whole: bool) -> None:
+        """Remember for later runs whether files of a part are missing."""
+        if is_whole:
+            self._incomplete_marker(part).unlink(missing_ok=True)
+        else:
+            self._incomplete_marker(part).touch()
+
+    def _incomplete_marker(self, part: str) -> Path:
+        return self.root / WORK / f"{part}.incomplete"
+
+    def _is_whole(self, name: str) -> bool:
+        parts = _FILLED_BY.get(name, ())
+        return self.has(name) and not any(self._incomplete_marker(p).exists() for p in parts)
+
     def training_arguments(self) -> list[str] | None:
-        """The arguments of `openfold train`, or None if structures or alignments are missing."""
-        indexes = sorted((self.root / ALIGNMENT_DB).glob("*.index"))
-        index = max(indexes, key=lambda path: path.stat().st_size, default=None)
-        if not self.has(STRUCTURES) or not (index or self.has(ALIGNMENTS)):
+        """The arguments of `openfold train`, or None unless structures and alignments are whole.
+
+        Whatever else is not whole is left out.
+        """
+        indexes = (self.root / ALIGNMENT_DB).glob("*.index") if self._is_whole(ALIGNMENT_DB) else ()
+        index = max(sorted(indexes), key=lambda path: path.stat().st_size, default=None)
+        if not self._is_whole(STRUCTURES) or not (index or self._is_whole(ALIGNMENTS)):
             return None
         folders = [STRUCTURES, ALIGNMENT_DB if index else ALIGNMENTS, STRUCTURES]
         arguments = [*(str(self.root / name) for name in folders), "run", MAX_TEMPLATE_DATE]
         if index:
             arguments += ["--alignment_index_path", str(index)]
         for flags in self._flag_groups():
-            if all(map(self.has, flags.values())):
+            if all(map(self._is_whole, flags.values())):
                 for flag, name in flags.items():
                     arguments += [flag, str(self.root / name)]
         return arguments

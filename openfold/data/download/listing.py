@@ -7,7 +7,10 @@ from urllib.parse import urlencode
 from xml.etree import ElementTree
 
 from openfold.data.download.client import Client, first_that_works
+from openfold.data.download.transfer import BYTE_COUNT
 from openfold.errors import InputError
+
+_MAX_PAGES = 20_000  # Of 1,000 files each; the distillation set has about 1,000 pages.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +47,16 @@ def list_bucket(
 def _list(client: Client, base: str, prefix: str) -> list[Listed]:
     files: list[Listed] = []
     query = {"list-type": "2", "prefix": prefix}
-    tokens = set()
-    while True:
+    tokens: set[str] = set()
+    while len(tokens) < _MAX_PAGES:
         url = f"{base}/?{urlencode(query)}"
         page = _parse(url, client.read(url))
         for entry in page.iterfind("{*}Contents"):
             key, size = entry.findtext("{*}Key", ""), entry.findtext("{*}Size", "")
-            if not (key.startswith(prefix) and is_safe_path(key) and size.isdecimal()):
-                raise InputError(f"{url}: the listing has an invalid entry, {key!r}.")
+            if not (
+                key.startswith(prefix) and is_safe_path(key) and re.fullmatch(BYTE_COUNT, size)
+            ):
+                raise InputError(f"{url}: the listing has an invalid entry, {key[:200]!r}.")
             if not key.endswith("/"):
                 # An ETag is the MD5, except for files that were uploaded in pieces.
                 md5 = re.fullmatch(r'"?([0-9a-f]{32})"?', entry.findtext("{*}ETag", ""))
@@ -63,6 +68,7 @@ def _list(client: Client, base: str, prefix: str) -> list[Listed]:
             raise InputError(f"{url}: the listing is cut short and names no next page.")
         tokens.add(token)
         query["continuation-token"] = token
+    raise InputError(f"{base}: the listing of {prefix} has over {_MAX_PAGES:,} pages.")
 
 
 def _parse(url: str, body: bytes) -> ElementTree.Element:
@@ -70,6 +76,6 @@ def _parse(url: str, body: bytes) -> ElementTree.Element:
         page = ElementTree.fromstring(body)
         if page.tag.endswith("ListBucketResult"):
             return page
-    except ElementTree.ParseError:
+    except (ElementTree.ParseError, LookupError, ValueError):  # The last two: a strange encoding.
         pass
     raise InputError(f"{url}: expected an S3 listing, and got {body[:80]!r}.")

@@ -1,8 +1,9 @@
 """The servers that the data comes from, and how users replace them."""
 
 from collections.abc import Iterable
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
+from openfold.data.download.client import base_url
 from openfold.errors import InputError
 
 # Each source's base URLs, tried in order.
@@ -32,9 +33,9 @@ class Mirrors:
         for override in overrides:
             name, equals, url = override.partition("=")
             if not equals or "/" in name:
-                roots.append(_base_url(override))
+                roots.append(base_url(override, "--mirror"))
             elif name in PUBLIC_SOURCES:
-                named.setdefault(name, []).append(_base_url(url))
+                named.setdefault(name, []).append(base_url(url, "--mirror"))
             else:
                 raise InputError(
                     f"--mirror: no source is named '{name}'. Sources: {', '.join(PUBLIC_SOURCES)}."
@@ -46,13 +47,3 @@ class Mirrors:
 
     def urls(self, source: str, path: str) -> tuple[str, ...]:
         return tuple(f"{base}/{quote(path)}" for base in self.bases[source])
-
-
-def _base_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname:
-            return url.rstrip("/")
-    except ValueError:
-        pass
-    raise InputError(f"--mirror: '{url}' is not an http:// or https:// URL.")

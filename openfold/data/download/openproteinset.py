@@ -12,14 +12,17 @@ from openfold.data.download.listing import Listed, list_bucket
 from openfold.data.download.transfer import RemoteFile
 from openfold.data.download.unpack import unpack_structures
 from openfold.data.readers.hits import read_hhr
-from openfold.data.readers.lists import read_names
+from openfold.data.readers.lists import each_name
+from openfold.data.readers.names import standard_name
 from openfold.errors import InputError
+from openfold.files import read_bytes
 
 logger = logging.getLogger(__name__)
 
 SOURCE = "openproteinset"
 TEMPLATES_PER_CHAIN = 20  # Training draws its templates from this many of the best hits.
-_PDB_NAME = re.compile(r"([0-9][A-Za-z0-9]{3})(?:_([A-Za-z0-9]+))?")
+MAX_LIST_BYTES = 16 << 20  # Every chain of the PDB takes under half of this.
+_PDB_NAME = re.compile(r"([0-9][A-Za-z0-9]{3})(?:_([A-Za-z0-9]{1,8}))?")
 
 
 def pdb_name(text: str) -> str | None:
@@ -28,17 +31,26 @@ def pdb_name(text: str) -> str | None:
     return match and match[1].lower() + text[4:]
 
 
+def pdb_names(texts: Iterable[str], path: Path) -> list[str]:
+    """The distinct chains and entries among the names of a list, however they are spelt."""
+    names = set()
+    for text in texts:
+        if (name := pdb_name(standard_name(text))) is None:
+            raise InputError(f"{path}: {text[:40]!r} is not a PDB chain (1abc_A) or entry (1abc).")
+        names.add(name)
+    return sorted(names)
+
+
 def read_chain_list(path: Path) -> list[str]:
-    names = []
-    for text in read_names(path):
-        if (name := pdb_name(text)) is None:
-            raise InputError(f"{path}: {text!r} is not a PDB chain (1abc_A) or entry (1abc).")
-        names.append(name)
-    return sorted(set(names))
+    read_bytes(path, MAX_LIST_BYTES)  # Lists in general have a higher limit.
+    if not (names := pdb_names(each_name(path), path)):
+        raise InputError(f"{path}: lists no names")
+    return names
 
 
 def structures(request: Request) -> list[Item]:
-    obsolete = Item((request.file("wwpdb", "data/status/obsolete.dat", layout.OBSOLETE),))
+    table = request.file("wwpdb", "data/status/obsolete.dat", layout.OBSOLETE)
+    obsolete = Item((table,), is_extra=True)
     if request.chains:
         entries = sorted({name[:4] for name in request.chains})
         return [obsolete, *(Item((structure_file(request, entry),)) for entry in entries)]

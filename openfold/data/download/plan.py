@@ -14,7 +14,10 @@ from openfold.errors import InputError
 
 @dataclass
 class Plan:
-    """`space` counts archives and their content, since both exist while one is unpacked."""
+    """`space` counts archives and their content, since both exist while one is unpacked.
+
+    `needed` is what the part lacks to be whole; None if not even that could be found out.
+    """
 
     name: str
     items: list[Item] = field(default_factory=list)
@@ -24,6 +27,7 @@ class Plan:
     unsized: int = 0
     transfer: int = 0
     space: int = 0
+    needed: list[Item] | None = None
 
     def add(self, item: Item, sizes: Sequence[int | None]) -> None:
         self.items.append(item)
@@ -62,6 +66,7 @@ def make_plan(name: str, planner: Planner, request: Request) -> Plan:
     unlisted = [file for item in pending for file in item.files if file.size is None]
     answers = request.in_parallel(lambda file: _size_or_error(request, file), unlisted)
     announced = dict(zip(unlisted, answers, strict=True))
+    plan.needed = []
     for item in pending:
         sizes = [announced[file] if file.size is None else file.size for file in item.files]
         failure = next((size for size in sizes if isinstance(size, InputError)), None)
@@ -69,8 +74,11 @@ def make_plan(name: str, planner: Planner, request: Request) -> Plan:
             plan.add(item, [size for size in sizes if not isinstance(size, InputError)])
         elif item.optional and isinstance(failure, NotFoundError):
             plan.absent += 1
+            continue
         else:
             plan.failures.append(f"{name}: {failure}")
+        if not item.is_extra:
+            plan.needed.append(item)
     return plan
 
 

@@ -16,7 +16,7 @@ from openfold.data.download.plan import Plan, check_space, describe, make_plan
 from openfold.data.download.transfer import fetch, link_or_copy
 from openfold.errors import InputError
 
-# Past this many failures the network is the likely cause, and going on would take days.
+# Past this many failures in a part its server is the likely cause, and going on would take days.
 _MAX_FAILURES = 50
 
 
@@ -32,26 +32,42 @@ def preview(request: Request, parts: Sequence[str], space_check: bool) -> list[s
 
 def download(request: Request, parts: Sequence[str], space_check: bool) -> list[str]:
     """Fetch all that can be fetched, and return the reasons for what could not."""
-
-    def carry_out(plans: list[Plan]) -> list[str]:
-        if not any(plan.items or plan.done or plan.absent or plan.failures for plan in plans):
-            return []
-        _announce(request, plans)
-        if space_check:
-            check_space(plans, request.root)
-        return [failure for plan in plans for failure in plan.failures] + _run(request, plans)
-
+    folder = layout.Layout(request.root)
     with _locked(request.root):
         plans = [make_plan(name, PARTS[name], request) for name in parts]
-        failures = carry_out(plans)
+        failures = _carry_out(request, plans, space_check)
         arrived = {plan.name for plan in plans if plan.items or plan.done or not plan.failures}
         for part, label, planner in FOLLOW_UPS:
-            if part in arrived and not request.client.stopped.is_set():
-                failures += carry_out([make_plan(label, planner, request)])
+            if part in arrived:
+                try:
+                    plan = make_plan(label, planner, request)
+                    failures += _carry_out(request, [plan], space_check)
+                except InputError as error:  # There is no room for it.
+                    failures.append(f"{label}: {error}")
         try:
             cameo.hold_out(request)
         except InputError as error:
             failures.append(f"{layout.TRAIN_FILTER}: {error}")
+            folder.note_whole(layout.TRAIN_FILTER, False)
+        else:
+            folder.note_whole(layout.TRAIN_FILTER, True)
+    return failures
+
+
+def _carry_out(request: Request, plans: list[Plan], space_check: bool) -> list[str]:
+    folder = layout.Layout(request.root)
+    if any(plan.items or plan.done or plan.absent or plan.failures for plan in plans):
+        _announce(request, plans)
+    if space_check:
+        check_space(plans, request.root)
+    for plan in plans:
+        # A part that cannot be listed today is as whole as it was, unless other chains are wanted.
+        if plan.needed or (plan.needed is None and request.chains):
+            folder.note_whole(plan.name, False)
+    failures = [failure for plan in plans for failure in plan.failures] + _run(request, plans)
+    for plan in plans:
+        if plan.needed is not None:
+            folder.note_whole(plan.name, all(item.is_done for item in plan.needed))
     return failures
 
 
@@ -62,38 +78,39 @@ def _announce(request: Request, plans: list[Plan]) -> list[Plan]:
 
 def _run(request: Request, plans: Sequence[Plan]) -> list[str]:
     # Chains with one sequence share their files, which are fetched once.
-    groups: dict[tuple[str, ...], list[Item]] = {}
-    for item in (item for plan in plans for item in plan.items):
-        groups.setdefault(item.files[0].urls, []).append(item)
-    failures: list[str] = []
+    groups: dict[tuple[str, ...], tuple[str, list[Item]]] = {}
+    for plan in plans:
+        for item in plan.items:
+            groups.setdefault(item.files[0].urls, (plan.name, []))[1].append(item)
+    failures: dict[str, list[str]] = {plan.name: [] for plan in plans}
     total = sum(plan.transfer for plan in plans)
     bar = tqdm(total=total, unit="B", unit_scale=True, disable=None if groups else True)
 
-    def fetch_group(items: list[Item]) -> tuple[Item, InputError | None]:
-        first, *twins = items
+    def fetch_group(group: tuple[str, list[Item]]) -> tuple[str, Item] | None:
+        part, (first, *twins) = group
+        if len(failures[part]) >= _MAX_FAILURES:
+            return None
         if first.local_copy:
             link_or_copy(first.local_copy, first.files[0].path)
         try:
             for file in first.files:
                 fetch(request.client, file, bar.update)
         except InputError as error:
-            return first, error
+            failures[part].append(str(error))
+            return None
         for twin in twins:
             link_or_copy(first.files[0].path, twin.files[0].path)
-        return first, None
+        return part, first
 
     with bar, ThreadPool(request.workers) as pool:
         try:
-            for item, error in pool.imap_unordered(fetch_group, groups.values()):
-                if failure := error or _unpack(item):
-                    failures.append(str(failure))
-                if len(failures) >= _MAX_FAILURES:
-                    request.client.stopped.set()
-                    break
+            for part, item in filter(None, pool.imap_unordered(fetch_group, groups.values())):
+                if error := _unpack(item):
+                    failures[part].append(str(error))
         except BaseException:
             request.client.stopped.set()
             raise
-    return failures
+    return [failure for causes in failures.values() for failure in causes]
 
 
 def _unpack(item: Item) -> InputError | None:
@@ -101,11 +118,13 @@ def _unpack(item: Item) -> InputError | None:
         return None
     archives = [file.path for file in item.files]
     tqdm.write(f"Unpacking {archives[0].name}")
+    marker = layout.unpacked_marker(archives[0])
+    marker.unlink(missing_ok=True)  # One from an earlier time would vouch for half a folder.
     try:
         item.unpacking.action(archives, item.unpacking.target)
     except InputError as error:
         return error
-    layout.unpacked_marker(archives[0]).touch()
+    marker.touch()
     for archive in archives:
         archive.unlink()
     return None

@@ -15,6 +15,8 @@ from openfold.data.download.client import Client, NotFoundError, TransientError,
 from openfold.errors import InputError
 from openfold.files import atomic_write
 
+BYTE_COUNT = r"[0-9]{1,18}"
+_CONTENT_RANGE = re.compile(rf"bytes ({BYTE_COUNT})-\d+/({BYTE_COUNT}|\*)")
 _CHUNK_BYTES = 1 << 16
 
 
@@ -142,12 +144,12 @@ def _start_over(file: RemoteFile, reason: str) -> TransientError:
 def _extent(response: requests.Response) -> tuple[int, int | None]:
     """Where the body starts in the file, and the whole file's size."""
     if response.status_code == 206:
-        match = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
+        match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
         if match is None:
             raise InputError(f"{response.url}: got part of the file without its position.")
         return int(match[1]), None if match[2] == "*" else int(match[2])
     length = response.headers.get("Content-Length", "")
-    return 0, int(length) if length.isdecimal() else None
+    return 0, int(length) if re.fullmatch(BYTE_COUNT, length) else None
 
 
 def _version(response: requests.Response) -> str:

@@ -47,18 +47,28 @@ class TrainBatches:
         )
 
     def __getitem__(self, number: int) -> CompactBatch:
-        step, turn = divmod(number, self.accumulation)
-        first = (turn * self.world_size + self.rank) * self.batch_size
+        step, slots = self._place(number)
         recycles = self.config.data.common.max_recycling_iters
         if self.config.data.train.uniform_recycling:
             recycles = self.schedule.recycles(step, recycles)
         draws = self.schedule.draws(step)
         failures: Failures = []
         samples = [
-            self._fill_slot(step, slot, draws[slot], recycles + 1, failures)
-            for slot in range(first, first + self.batch_size)
+            self._fill_slot(step, slot, draws[slot], recycles + 1, failures) for slot in slots
         ]
         return replace(collate(samples, self._sizes), failures=tuple(failures), step=step)
+
+    def names(self, number: int) -> list[str]:
+        """What was drawn for a batch, before any bad chain is replaced."""
+        step, slots = self._place(number)
+        draws = self.schedule.draws(step)
+        return [self.sets[draws[slot].pool].name(draws[slot].item) for slot in slots]
+
+    def _place(self, number: int) -> tuple[int, range]:
+        """A batch's step, and its slots in that step's global batch."""
+        step, turn = divmod(number, self.accumulation)
+        first = (turn * self.world_size + self.rank) * self.batch_size
+        return step, range(first, first + self.batch_size)
 
     def _fill_slot(
         self, step: int, slot: int, drawn: Draw, passes: int, failures: Failures
@@ -93,13 +103,19 @@ class ValidationBatches:
     def __getitem__(self, number: int) -> CompactBatch:
         failures: Failures = []
         samples = []
-        for item in self._items[number * self.batch_size :][: self.batch_size].tolist():
+        for item in self._items_of(number):
             # Seeded by name, a chain's score can be compared between runs and sets.
             seed = zlib.crc32(self.chains.name(item).encode(errors="replace"))
             if sample := _attempt(self.chains, item, self.config, "eval", seed, None, failures):
                 samples.append(sample)
         batch = collate(samples) if samples else _filler(self.config)
         return replace(batch, failures=tuple(failures))
+
+    def names(self, number: int) -> list[str]:
+        return [self.chains.name(item) for item in self._items_of(number)]
+
+    def _items_of(self, number: int) -> list[int]:
+        return self._items[number * self.batch_size :][: self.batch_size].tolist()
 
 
 def _attempt(
@@ -111,15 +127,17 @@ def _attempt(
     passes: int | None,
     failures: Failures,
 ) -> Sample | None:
-    name = chains.name(item)
+    name, sample = chains.name(item), None
+    chains.check_folders()  # before, or the cache would keep that the chain has no templates
     try:
-        return featurize(chains.load(item), config, mode, seed, passes, name=name)
+        sample = featurize(chains.load(item), config, mode, seed, passes, name=name)
     except InputError as error:
         failures.append((name, str(error)))
     except Exception as error:  # a fault of the code, which skipping the chain would hide
         error.add_note(f"It was raised while the features of {name} were made.")
         raise
-    return None
+    chains.check_folders()
+    return sample
 
 
 def blank_chain() -> ChainData:

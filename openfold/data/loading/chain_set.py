@@ -1,6 +1,8 @@
 """A set of structures as the loaders see it: chains for a monomer model, entries for multimer."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -9,6 +11,7 @@ from openfold.data.catalog.build import build_catalog
 from openfold.data.records import ChainData
 from openfold.data.sources import DataSource
 from openfold.data.store import ChainStore
+from openfold.errors import InputError
 
 
 class ChainSet:
@@ -20,6 +23,10 @@ class ChainSet:
         self.store = ChainStore(source, catalog, config)
         self.name: Callable[[int], str]
         self._multimer = config.globals.is_multimer
+        folders = [folder for folder in (source.structure_dir, source.alignment_dir) if folder]
+        if config.data.common.use_templates and source.template_dir is not None:
+            folders.append(source.template_dir)
+        self._folders = [folder for folder in folders if not _why_unusable(folder)]
         per_cluster = 1 / catalog.cluster_sizes
         if self._multimer:
             # Each chain of a complex is one chance to draw it.
@@ -37,3 +44,20 @@ class ChainSet:
 
     def load(self, item: int) -> list[ChainData]:
         return self.store.load_entry(item) if self._multimer else [self.store.load(item)]
+
+    def check_folders(self) -> None:
+        """A folder that went away would pass for bad chains, or for hits without a structure."""
+        for folder in self._folders:
+            if cause := _why_unusable(folder):
+                raise InputError(
+                    f"{folder}, a folder of the {self.source.kind} set, can no longer be read: "
+                    f"{cause}."
+                )
+
+
+def _why_unusable(folder: Path) -> str | None:
+    try:
+        with os.scandir(folder) as entries:
+            return None if next(entries, None) else "it is empty"  # as a lost mount is
+    except OSError as error:
+        return error.strerror

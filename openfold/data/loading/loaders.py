@@ -1,43 +1,21 @@
 """The training and validation loaders."""
 
 import logging
-import os
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import torch
 from ml_collections import ConfigDict
-from torch.utils.data import DataLoader, Dataset
 
 from openfold.data.collate import CompactBatch
 from openfold.data.loading import workers
 from openfold.data.loading.batches import TrainBatches, ValidationBatches
 from openfold.data.loading.chain_set import ChainSet
-from openfold.errors import InputError
+from openfold.data.loading.pool import WorkerPool
 
 logger = logging.getLogger(__name__)
 
 _ENDLESS = 2**62
-_BATCHES_AHEAD = 4  # in each worker, to ride out a slow sample
 _MOST_NOTICES = 10
-
-
-class _Outcomes(Dataset):
-    """Hands back an `InputError` as a value; raised in a worker, it would gain a traceback."""
-
-    def __init__(self, batches: TrainBatches | ValidationBatches):
-        self.batches = batches
-
-    def __getitem__(self, number: int) -> CompactBatch | InputError:
-        try:
-            return self.batches[number]
-        except InputError as error:
-            return error
-
-
-def _unchanged(outcome: Any) -> Any:
-    return outcome
 
 
 class Loader:
@@ -59,46 +37,35 @@ class Loader:
         self.num_workers = min(wanted, len(numbers))
         self.failures: dict[str, str] = {}
         self._notices: set[str] = set()
-        self._batches, self._numbers, self._pin_memory = batches, numbers, pin_memory
-        self._loader: DataLoader | None = None
-        self._outcomes: Iterator[CompactBatch | InputError] = iter(())
+        self._batches, self._numbers = batches, numbers
+        self._pin_memory = pin_memory and torch.cuda.is_available()
+        self._pool: WorkerPool | None = None
 
     def __iter__(self) -> Iterator[CompactBatch]:
-        if self._loader is None:
-            self._loader = self._make_loader()
-        with workers.job_signals_held():
-            self._outcomes = iter(self._loader)
-        return self._deliver()
+        if not self.num_workers:
+            return self._deliver(map(self._build_here, self._numbers))
+        if self._pool is None:
+            self._pool = WorkerPool(self._batches, self.num_workers, self._pin_memory)
+        return self._deliver(self._pool.in_order(self._numbers))
 
     def close(self) -> None:
-        """Stop the workers: PyTorch does so when the last reference to their iterator goes."""
-        self._loader, self._outcomes = None, iter(())
+        """Stop the workers."""
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = None
 
-    def _make_loader(self) -> DataLoader:
-        in_workers: dict[str, Any] = {
-            "num_workers": self.num_workers,
-            "persistent_workers": True,
-            "prefetch_factor": _BATCHES_AHEAD,
-            "multiprocessing_context": workers.START_METHOD,
-            "worker_init_fn": partial(workers.start_worker, os.getpid()),
-        }
-        return DataLoader(
-            _Outcomes(self._batches),
-            batch_size=None,
-            sampler=self._numbers,
-            collate_fn=_unchanged,
-            pin_memory=self._pin_memory,
-            generator=torch.Generator(),  # or it would draw a seed from dropout's generator
-            **(in_workers if self.num_workers else {}),
-        )
+    def _build_here(self, number: int) -> CompactBatch:
+        batch = self._batches[number]
+        return batch.pin_memory() if self._pin_memory else batch
 
-    def _deliver(self) -> Iterator[CompactBatch]:
-        while (outcome := next(self._outcomes, None)) is not None:
-            if isinstance(outcome, InputError):
-                self.close()
-                raise outcome
-            self._report(outcome)
-            yield outcome
+    def _deliver(self, batches: Iterator[CompactBatch]) -> Iterator[CompactBatch]:
+        try:
+            for batch in batches:
+                self._report(batch)
+                yield batch
+        except Exception:
+            self.close()
+            raise
 
     def _report(self, batch: CompactBatch) -> None:
         for name, cause in batch.failures:

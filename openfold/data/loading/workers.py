@@ -37,6 +37,14 @@ def default_workers(local_world_size: int) -> int:
     return max(1, min(_MOST_WORKERS, cores, share))
 
 
+def describe_exit(status: int) -> str:
+    """What became of a process, from its `exitcode`."""
+    if status < 0:
+        hint = " (often the sign of a machine out of memory)" if -status == signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-status).name}{hint}"
+    return f"ended with status {status}"
+
+
 def _job_signals() -> set[signal.Signals]:
     return {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 

@@ -17,7 +17,7 @@ from openfold.files import PathLike
 _MIN_COMPLEX_ROWS_PER_CHAIN = 50_000
 _ANNOTATIONS = (b"ss_dssp", b"ss_pred", b"ss_conf", b"sa_dssp", b"aa_dssp", b"aa_pred")
 _ANNOTATED = re.compile(rb">(?:ss|sa|aa)_")
-_COLABFOLD_HEADER = re.compile(rb"\s*#(\d+(?:,\d+)*)[ \t]+(\d+(?:,\d+)*)[ \t]*\n")
+_COLABFOLD_HEADER = re.compile(rb"\s*#(\d{1,9}(?:,\d{1,9})*)[ \t]+(\d{1,9}(?:,\d{1,9})*)[ \t]*\n")
 _COMMENT = re.compile(rb"^[ \t]*[#;].*", re.MULTILINE)
 _INDENTED_HEADER = re.compile(rb"^[ \t]+>", re.MULTILINE)
 _IGNORED = b" \t\n.*\x1a\xc2\xa0"
@@ -59,6 +59,8 @@ def read_a3m(file: PathLike | Blob, max_rows: int | None = None) -> Iterator[A3m
         rows = _parse(blob, data, text.first_line, limit)
         if rows is None:
             continue
+        if len(lengths) > 1 and not all(lengths):
+            raise blob.error("the header gives a chain no residues", text.first_line)
         if len(lengths) > 1 and sum(lengths) != rows.letters.shape[1]:
             cause = f"the header gives {sum(lengths)} columns, the query {rows.letters.shape[1]}"
             raise blob.error(cause, text.first_line)

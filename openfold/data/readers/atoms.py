@@ -8,11 +8,12 @@ import gemmi
 import numpy as np
 from jaxtyping import Bool, Float32, Int64, UInt8
 
+from openfold.data.readers.coordinates.names import ATOM_ALIASES
 from openfold.data.records import ATOMS_PER_RESIDUE, UNKNOWN
 from openfold.np import residue_constants as rc
 
 _SLOT = rc.atom_order
-_ALIASES = {"SE": "SD", "OT1": "O", "OT2": "OXT", "OC1": "O", "OC2": "OXT"}
+_ALIASES = {"SE": "SD", **ATOM_ALIASES}
 _NAMED_SLOTS = dict(sorted({**_SLOT, **{a: _SLOT[b] for a, b in _ALIASES.items()}}.items()))
 _NAMES = np.array(list(_NAMED_SLOTS), "S8")
 _SLOTS = np.array(list(_NAMED_SLOTS.values()))
@@ -65,6 +66,7 @@ def _slots(names: np.ndarray, aatype: np.ndarray) -> np.ndarray:
     slots = _SLOTS[found]
     # CHARMM and GROMACS call isoleucine's CD1 CD.
     slots[(slots == _SLOT["CD"]) & (aatype == rc.restype_order["I"])] = _SLOT["CD1"]
+    slots[(names == b"SE") & (aatype == rc.restype_order["C"])] = _SLOT["SG"]
     return np.where((_NAMES[found] == names) & _ALLOWED[aatype, slots], slots, -1)
 
 

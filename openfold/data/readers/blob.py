@@ -6,16 +6,18 @@ import codecs
 import gzip
 import io
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from openfold.errors import InputError
-from openfold.files import READ_ERRORS, PathLike
+from openfold.files import READ_ERRORS, PathLike, decode_text, join_within
 
 MAX_LINE_BYTES = 8 << 20
+MAX_UTF16_BYTES = 1 << 30
 # Alignments, which are mostly gaps, compress up to about a hundredfold; a bomb a thousandfold.
 MAX_EXPANSION = 400
 _EXPANSION_GRACE_BYTES = 64 << 20
@@ -78,25 +80,34 @@ class Blob:
 
     def head(self) -> bytes:
         """The first lines, enough to tell the format."""
-        with closing(self._unpacked(8192)) as parts:
+        with closing(self._narrow(8192)) as parts:
             return next(parts, b"").replace(b"\r", b"\n").lstrip()
 
     def read(self, max_bytes: int) -> bytes:
-        parts, size = [], 0
-        for chunk in self.chunks():
-            parts.append(chunk)
-            size += len(chunk)
-            if size > max_bytes:
-                raise self.error(f"over the limit of {max_bytes:,} bytes, unpacked")
-        return b"".join(parts)
+        return self._whole(self.chunks, max_bytes)
+
+    def read_binary(self, max_bytes: int) -> bytes:
+        """Unpacked, and otherwise as it is."""
+        return self._whole(partial(self._unpacked, _CHUNK_BYTES), max_bytes)
 
     def lines(self, max_bytes: int) -> list[str]:
-        return self.read(max_bytes).decode(errors="replace").split("\n")
+        return decode_text(self.read(max_bytes)).split("\n")
+
+    def filled_lines(self, max_bytes: int) -> Iterator[tuple[int, str]]:
+        """The number and the text of each line that is not blank, read as they are asked for."""
+        self._check_size(self._size_on_disk(), max_bytes)
+        first, size = 1, 0
+        for chunk in self.chunks():
+            self._check_size(size := size + len(chunk), max_bytes)
+            if not chunk.isspace():
+                lines = enumerate(decode_text(chunk).split("\n"), first)
+                yield from (item for item in lines if item[1].strip())
+            first += chunk.count(b"\n")
 
     def chunks(self) -> Iterator[bytes]:
         """Runs of whole lines, each ending in a plain newline."""
         rest = b""
-        for part in self._unpacked(_CHUNK_BYTES):
+        for part in self._narrow(_CHUNK_BYTES):
             data = rest + part
             # A carriage return at the very end may be the first half of a line end.
             end = (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)
@@ -108,6 +119,28 @@ class Blob:
         if rest:
             yield _plain_newlines(rest + b"\n")
 
+    def _whole(self, parts: Callable[[], Iterator[bytes]], max_bytes: int) -> bytes:
+        self._check_size(self._size_on_disk(), max_bytes)
+        return join_within(parts, max_bytes, self)
+
+    def _size_on_disk(self) -> int:
+        is_file = self.span is None and self.content is None and os.path.isfile(self.path)
+        return os.path.getsize(self.path) if is_file else 0
+
+    def _check_size(self, size: int, max_bytes: int) -> None:
+        if size > max_bytes:
+            raise self.error(f"over the limit of {max_bytes:,} bytes, unpacked")
+
+    def _narrow(self, step: int) -> Generator[bytes, None, None]:
+        """The parsers work on bytes, which only UTF-16 or 32 hides from them."""
+        with closing(self._unpacked(step)) as parts:
+            first = next(parts, b"")
+            if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                yield decode_text(self.read_binary(MAX_UTF16_BYTES)).encode()
+            else:
+                yield first.removeprefix(codecs.BOM_UTF8)
+                yield from parts
+
     def _unpacked(self, step: int) -> Generator[bytes, None, None]:
         try:
             stream = open(self.path, "rb") if self.content is None else io.BytesIO(self.content)  # noqa: SIM115
@@ -115,7 +148,7 @@ class Blob:
             raise self.error(error.strerror or str(error)) from error
         try:
             with stream:
-                yield from _as_utf8(self._decompressed(stream, step))
+                yield from self._decompressed(stream, step)
         except READ_ERRORS as error:
             raise self.error(f"damaged or cut short ({error})") from error
 
@@ -135,17 +168,6 @@ class Blob:
             if size > max(_EXPANSION_GRACE_BYTES, MAX_EXPANSION * window.consumed):
                 raise self.error(f"unpacks to over {MAX_EXPANSION} times its size, the limit")
             yield part
-
-
-def _as_utf8(parts: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(parts, b"")
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        decode = codecs.getincrementaldecoder("utf-16")("replace").decode
-        yield decode(first).encode()
-        yield from (decode(part).encode() for part in parts)
-    else:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from parts
 
 
 def _plain_newlines(data: bytes) -> bytes:

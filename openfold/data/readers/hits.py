@@ -10,12 +10,12 @@ from openfold.files import PathLike
 
 MAX_HIT_FILE_BYTES = 512 << 20
 
-_HIT_NUMBER = re.compile(r"No +(\d+)$")
-_SEGMENT = re.compile(r"([QT]) (.+?) +(\d+) +([A-Za-z.-]+) +(\d+) +\( *(\d+)\)$")
+_HIT_NUMBER = re.compile(r"No +(\d{1,9})$")
+_SEGMENT = re.compile(r"([QT]) (.*?\S) ++(\d{1,9}) ++([A-Za-z.-]++) ++(\d+) ++\( *(\d{1,9})\)$")
 _NOT_SEQUENCES = tuple(
     f"{side} {name}" for side in "QT" for name in ("Consensus", "ss_", "sa_", "aa_")
 )
-_RANGE = re.compile(r"(.+)/(\d+)-\d+$")
+_RANGE = re.compile(r"(.+)/(\d{1,9})-\d+$")
 _ALIGNED_ROW = re.compile(r"[A-Za-z.*-]+")
 
 
@@ -54,7 +54,7 @@ def _hhr_hit(blob: Blob, lines: list[str], first_line: int) -> Hit:
         if line.startswith(">") and not name:
             name = line[1:]
         elif line.startswith("Probab="):
-            scores = dict(re.findall(r"(\S+)= *(\S+)", line))
+            scores = dict(re.findall(r"(?<!\S)([^\s=]+)= *(\S+)", line))
         elif line.startswith(("Q ", "T ")) and not line.startswith(_NOT_SEQUENCES):
             if not (segment := _SEGMENT.match(line)):
                 raise blob.error("expected a name, a start, a sequence and an end", number)

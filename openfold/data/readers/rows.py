@@ -31,6 +31,12 @@ class AlignedRows:
     def query(self) -> str:
         return self.letters[0].tobytes().decode()
 
+    def select(self, rows: Int64[np.ndarray, " chosen"]) -> AlignedRows:
+        deletions = self.deletions(np.int32)[rows].reshape(-1)
+        cells = np.flatnonzero(deletions)
+        headers = [self.headers[row] for row in rows]
+        return AlignedRows(self.letters[rows], cells, deletions[cells].astype(np.int64), headers)
+
     def deletions(self, dtype: type[np.integer] = np.uint8) -> np.ndarray:
         matrix = np.zeros(self.letters.size, dtype)
         matrix[self.deletion_cells] = np.minimum(self.deletion_counts, np.iinfo(dtype).max)

@@ -1,41 +1,32 @@
-"""mmCIF and PDB files, through gemmi."""
+"""The protein chains of a structure file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 import gemmi
 import numpy as np
 
 from openfold.data.readers.atoms import place_atoms
 from openfold.data.readers.blob import Blob
-from openfold.data.readers.header import Header, mmcif_header, pdb_header
+from openfold.data.readers.coordinates import names
+from openfold.data.readers.coordinates.formats import blaming, open_structure
+from openfold.data.readers.coordinates.names import one_letter
+from openfold.data.readers.coordinates.polymers import is_amino_acid, is_chromophore, mark_polymers
+from openfold.data.readers.header import Header
 from openfold.data.records import ChainStructure, Structure, encode_sequence
-from openfold.errors import InputError
 from openfold.files import PathLike
+from openfold.np import residue_constants as rc
 
 MAX_STRUCTURE_BYTES = 1 << 30
-# Old PDB files keep their id and a line number where new ones have element and charge.
-_PDB_COLUMNS = 72
 
-_MMCIF_START = re.compile(rb"(?:\s*#[^\n]*\n)*\s*data_", re.IGNORECASE)
-_PROTEINNET_START = re.compile(rb"\s*\[(ID|PRIMARY)\]")
 _PEPTIDES = (gemmi.PolymerType.PeptideL, gemmi.PolymerType.PeptideD)
-_FORCE_FIELD_NAMES = {
-    name: letter
-    for letter, names in {
-        "H": "HID HIE HIP HSD HSE HSP",
-        "C": "CYX CYM",
-        "D": "ASH",
-        "E": "GLH",
-        "K": "LYN",
-    }.items()
-    for name in names.split()
-}
+_NEAREST_LETTER = {"U": "C", "O": "K"}
+_BACKBONE = {name: name for name in ("N", "CA", "C", "O", "CB")}
+# A chromophore stands for the first of its three residues.
+_CHROMOPHORE_BACKBONE = {"N": "N", "N1": "N", "CA1": "CA", "C1": "C", "CB1": "CB"}
+_MAX_MUTATED_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -56,49 +47,42 @@ def read_structure(file: PathLike | Blob) -> Structure:
     their parents. Where none is declared, it is that of the residues present.
     """
     blob = Blob.of(file)
-    content = blob.read(MAX_STRUCTURE_BYTES)
-    # gemmi refuses a file with these. Our own code after it is not covered, so its bugs show.
-    with _blaming(blob, ValueError, RuntimeError, IndexError):
-        structure, header = _parse(blob, content)
-    with _blaming(blob, UnicodeError, RuntimeError):
+    opened = open_structure(blob, MAX_STRUCTURE_BYTES)
+    structure, header = opened.structure, opened.header
+    # Only what gemmi raises is covered, so that our own bugs show.
+    with blaming(blob, UnicodeError, RuntimeError):
+        del structure[1:]
+        structure.merge_chain_parts()
+        _standardize_names(structure)
+        mark_polymers(structure)
+        structure.assign_subchains()
+        structure.ensure_entities()
+        structure.assign_label_seq_id()
         chains = _protein_chains(structure, header)
     return Structure(chains, header.resolution, header.release_date, header.methods)
 
 
-@contextmanager
-def _blaming(blob: Blob, *kinds: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except kinds as error:
-        located = re.match(r"(?:data|string):(\d+)\S*(?: in \S+)? *(.*)", str(error))
-        line, cause = (int(located[1]), located[2]) if located else (None, str(error))
-        raise blob.error(f"not a valid structure file ({cause.strip()[:200]})", line) from error
+def _standardize_names(structure: gemmi.Structure) -> None:
+    renamed = {}
+    for chain in structure[0]:
+        for residue in chain:
+            name = residue.name
+            if name in names.FORCE_FIELD_NAMES:
+                residue.name = renamed[name] = names.standard_residue_name(residue)
+            elif name not in rc.restype_3to1 and name != "HOH" and is_chromophore(residue):
+                _keep_atoms(residue, _CHROMOPHORE_BACKBONE)
+    if any(old != new for old, new in renamed.items()):
+        renamed = names.FORCE_FIELD_NAMES | renamed
+        for entity in structure.entities:
+            entity.full_sequence = [renamed.get(name, name) for name in entity.full_sequence]
 
 
-def _parse(blob: Blob, content: bytes) -> tuple[gemmi.Structure, Header]:
-    if _PROTEINNET_START.match(content) or ".core" in blob.name.lower()[-8:]:
-        raise blob.error(
-            "ProteinNet .core files are not supported: they hold only the backbone, and the "
-            "losses need side chains. Use the entry's mmCIF file."
-        )
-    if _MMCIF_START.match(content):
-        blocks = gemmi.cif.read_string(content, check_level=0)
-        block = next((b for b in blocks if b.find_values("_atom_site.Cartn_x")), blocks[0])
-        structure, header = gemmi.make_structure_from_block(block), mmcif_header(block)
-    else:
-        structure = gemmi.read_pdb_string(content, max_line_length=_PDB_COLUMNS, ignore_ter=True)
-        header = pdb_header(structure, content)
-    if not len(structure) or not len(structure[0]):
-        raise blob.error("holds no atoms; expected a whole mmCIF or PDB file")
-    del structure[1:]
-    structure.merge_chain_parts()
-    structure.add_entity_types()
-    structure.assign_subchains()
-    structure.ensure_entities()
-    structure.assign_label_seq_id()
-    return structure, header
+def _keep_atoms(residue: gemmi.Residue, new_names: dict[str, str]) -> None:
+    for index in reversed(range(len(residue))):
+        if name := new_names.get(residue[index].name):
+            residue[index].name = name
+        else:
+            del residue[index]
 
 
 def _protein_chains(structure: gemmi.Structure, header: Header) -> dict[str, ChainStructure]:
@@ -109,8 +93,8 @@ def _protein_chains(structure: gemmi.Structure, header: Header) -> dict[str, Cha
     length = 0
     for chain in structure[0]:
         for span in chain.subchains():
-            chain_id = chain.name.strip() or "A"
-            polymer = None if chain_id in polymers else _polymer(structure, header, chain_id, span)
+            chain_id = _chain_id(structure, chain.name.strip() or "A", span, polymers)
+            polymer = _polymer(structure, header, chain_id, span) if chain_id else None
             atom_counts += map(len, span)
             if polymer is None:
                 places += [-1] * len(span)
@@ -143,6 +127,18 @@ def _protein_chains(structure: gemmi.Structure, header: Header) -> dict[str, Cha
     return chains
 
 
+def _chain_id(
+    structure: gemmi.Structure, author_id: str, span: gemmi.ResidueSpan, found: dict[str, _Polymer]
+) -> str:
+    """Some programs give all chains one author id, or none, and tell them apart by label."""
+    if author_id not in found:
+        return author_id
+    label = span.subchain_id()
+    if span[0].entity_type != gemmi.EntityType.Polymer or label == found[author_id].label_id:
+        return ""
+    return f"{author_id}{label}" if label in found or structure[0].find_chain(label) else label
+
+
 def _polymer(
     structure: gemmi.Structure, header: Header, chain_id: str, span: gemmi.ResidueSpan
 ) -> _Polymer | None:
@@ -152,8 +148,9 @@ def _polymer(
     kind = entity.polymer_type if entity else gemmi.PolymerType.Unknown
     if (span.check_polymer_type() if kind == gemmi.PolymerType.Unknown else kind) not in _PEPTIDES:
         return None
+    _name_terminal_oxygens(span[len(span) - 1])
     entity_id = entity.name if entity else ""
-    declared = [names.partition(",")[0] for names in entity.full_sequence] if entity else []
+    declared = [name.partition(",")[0] for name in entity.full_sequence] if entity else []
     if not declared:
         sequence, places = _observed(span)
         return (
@@ -161,14 +158,34 @@ def _polymer(
             if sequence
             else None
         )
-    sequence = header.sequences.get(entity_id, "")
-    # The archive's code spells a chromophore, which is one residue, with three letters.
-    if len(sequence) != len(declared) or not re.fullmatch("[A-Z]+", sequence):
-        sequence = "".join(map(_one_letter, declared))
+    sequence = _declared_sequence(declared, header.sequences.get(entity_id, ""))
     places = _declared_places(span, declared)
-    if places.count(-1) > len(places) / 2:  # Renumbered by an editor.
-        places = _aligned_places(span, declared)
+    if _mutated(span, places):  # Perhaps renumbered by an editor.
+        numbers = [residue.label_seq for residue in span]
+        aligned = _aligned_places(span, declared)
+        if aligned.count(-1) < places.count(-1):
+            places = aligned
+        else:
+            for residue, number in zip(span, numbers, strict=True):
+                residue.label_seq = number
+        _add_mutated(span, places, len(declared))
     return _Polymer(chain_id, span.subchain_id(), entity_id, sequence, places)
+
+
+def _name_terminal_oxygens(last: gemmi.Residue) -> None:
+    if last.name in rc.restype_3to1:
+        for atom in last:
+            atom.name = names.standard_atom_name(last.name, atom.name)
+
+
+def _declared_sequence(declared: list[str], code: str) -> str:
+    """The one-letter code knows the parents of more modified residues than gemmi does.
+
+    But it spells a chromophore with three letters, and Boltz fills it with `X`.
+    """
+    if len(code) != len(declared) or not re.fullmatch("[A-Z]+", code) or not code.strip("X"):
+        return "".join(map(one_letter, declared))
+    return "".join(map(rc.restype_3to1.get, declared, code))  # type: ignore[arg-type]
 
 
 def _declared_places(span: gemmi.ResidueSpan, declared: list[str]) -> list[int]:
@@ -177,10 +194,31 @@ def _declared_places(span: gemmi.ResidueSpan, declared: list[str]) -> list[int]:
     for residue in span:
         place, name = (residue.label_seq or 0) - 1, residue.name
         agrees = 0 <= place < len(declared) and (
-            name == declared[place] or _one_letter(name) == _one_letter(declared[place]) != "X"
+            name == declared[place] or _parent(name) == _parent(declared[place]) != "X"
         )
         places.append(place if agrees else -1)
     return places
+
+
+def _parent(name: str) -> str:
+    return _NEAREST_LETTER.get(letter := one_letter(name), letter)
+
+
+def _mutated(span: gemmi.ResidueSpan, places: list[int]) -> list[int]:
+    """The residues that have no place, although no other residue has theirs."""
+    if -1 not in places:
+        return []
+    taken = set(places) - {-1}
+    return [i for i, p in enumerate(places) if p < 0 and (span[i].label_seq or 0) - 1 not in taken]
+
+
+def _add_mutated(span: gemmi.ResidueSpan, places: list[int], length: int) -> None:
+    """A few residues that differ from the declared ones give their backbone."""
+    mutated = _mutated(span, places)
+    for index in mutated if len(mutated) <= max(1, _MAX_MUTATED_SHARE * len(places)) else ():
+        if 0 < (number := span[index].label_seq or 0) <= length:
+            places[index] = number - 1
+            _keep_atoms(span[index], _BACKBONE)
 
 
 def _aligned_places(span: gemmi.ResidueSpan, declared: list[str]) -> list[int]:
@@ -198,20 +236,11 @@ def _observed(span: gemmi.ResidueSpan) -> tuple[str, list[int]]:
     letters: list[str] = []
     places, previous = [], None
     for residue in span:
-        letter = _one_letter(residue.name)
-        is_cap = letter == "X" and residue.find_atom("CA", "*") is None
-        if is_cap or residue.seqid == previous:
+        letter = one_letter(residue.name)
+        if (letter == "X" and not is_amino_acid(residue)) or residue.seqid == previous:
             places.append(-1)
             continue
         previous = residue.seqid
         places.append(len(letters))
         letters.append(letter)
     return "".join(letters), places
-
-
-@lru_cache(maxsize=4096)
-def _one_letter(name: str) -> str:
-    known = gemmi.find_tabulated_residue(name)
-    if known and known.is_amino_acid() and known.one_letter_code.isalpha():
-        return known.one_letter_code.upper()
-    return _FORCE_FIELD_NAMES.get(name, "X")

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from openfold.data.readers.blob import Blob
 from openfold.errors import InputError
-from openfold.files import read_bytes, read_json
+from openfold.files import MAX_TEXT_BYTES, read_json
 
 
 def read_typed_json(path: Path, shape: Any, expected: str) -> Any:
@@ -16,7 +17,7 @@ def read_typed_json(path: Path, shape: Any, expected: str) -> Any:
     decode = msgspec.json.Decoder(shape, strict=False).decode
     try:
         try:
-            return decode(read_bytes(path))
+            return decode(Blob.of(path).read_binary(MAX_TEXT_BYTES))
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeError, RecursionError):

@@ -4,20 +4,30 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from openfold.data.catalog.layouts import Structures
+from openfold.data.catalog.layouts import Structures, chain_names
+from openfold.data.readers.coordinates.formats import STRUCTURE_EXTENSIONS
 from openfold.data.readers.structure import read_structure
+from openfold.data.search.pairing import Complex
 from openfold.data.targets import read_targets
 from openfold.errors import InputError
 
 Chains = list[tuple[str, str]]
 
-_STRUCTURE_SUFFIXES = (".cif", ".mmcif", ".pdb", ".ent")
+_STRUCTURE_SUFFIXES = tuple(f".{extension}" for extension in STRUCTURE_EXTENSIONS)
 
 
 def read_chains(source: Path) -> tuple[Chains, list[str]]:
     """(name, sequence) of each chain in a file or folder, and why some files are left out."""
+    chains, _, failures = read_inputs(source)
+    return chains, failures
+
+
+def read_inputs(source: Path) -> tuple[Chains, list[Complex], list[str]]:
+    """As `read_chains`, with the complexes that the chains form in between."""
     is_structure = source.name.lower().removesuffix(".gz").endswith(_STRUCTURE_SUFFIXES)
-    chains, failures = _structure_chains(source) if is_structure or source.is_dir() else ([], [])
+    entries, failures = _structure_chains(source) if is_structure or source.is_dir() else ({}, [])
+    chains = [chain for found in entries.values() for chain in found]
+    complexes = [Complex.of_structure(entry, found) for entry, found in entries.items()]
     if not is_structure:
         try:
             targets, left_out = read_targets(source, complexes=True)
@@ -26,15 +36,17 @@ def read_chains(source: Path) -> tuple[Chains, list[str]]:
                 raise InputError(f"{error}, and no mmCIF or PDB file with a protein") from error
         else:
             chains += [chain for target in targets for chain in target.chains]
+            complexes += [Complex.of_target(target.name, target.chains) for target in targets]
             failures += left_out.values()
     if not chains:
         raise InputError("\n".join(failures) or f"{source} has no protein chain.")
-    return chains, failures
+    return chains, complexes, failures
 
 
-def _structure_chains(source: Path) -> tuple[Chains, list[str]]:
+def _structure_chains(source: Path) -> tuple[dict[str, Chains], list[str]]:
     structures = Structures(source)
-    chains, failures = [], []
+    entries: dict[str, Chains] = {}
+    failures = []
     for entry in tqdm(sorted(set(structures.table.names())), "Reading", delay=2, disable=None):
         if (file := structures.find(entry)) is None:
             continue
@@ -43,8 +55,7 @@ def _structure_chains(source: Path) -> tuple[Chains, list[str]]:
         except InputError as error:
             failures.append(str(error))
             continue
-        for chain_id, chain in found.items():
-            # A file of one chain may carry that chain's name already, as 1abc_A.pdb does.
-            stem = entry.removesuffix(f"_{chain_id.lower()}") if len(found) == 1 else entry
-            chains.append((f"{stem}_{chain_id}" if chain_id.strip() else stem, chain.sequence))
-    return chains, failures
+        names = chain_names(entry, found, structures.table.rows)
+        for name, chain in zip(names, found.values(), strict=True):
+            entries.setdefault(entry, []).append((name, chain.sequence))
+    return entries, failures

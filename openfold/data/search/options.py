@@ -25,9 +25,15 @@ class SearchOptions:
     cpus: int = 4
     scratch_dir: Path | None = None
     max_hits: int | None = None
+    skip_pairing: bool = False
 
     @property
     def has_searches(self) -> bool:
         """Whether any database or server is named."""
         names = [field.name for field in fields(self) if field.name.endswith("_database_path")]
         return any(getattr(self, name) for name in [*names, "msa_server_url"])
+
+    @property
+    def pairs_on_server(self) -> bool:
+        """A UniProt database pairs by species, which the server's pairing would override."""
+        return bool(self.msa_server_url) and not (self.skip_pairing or self.uniprot_database_path)

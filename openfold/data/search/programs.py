@@ -7,6 +7,10 @@ from pathlib import Path
 from openfold.errors import InputError
 
 
+class QueryError(InputError):
+    """A search failed, perhaps for one of its sequences, so the others are worth another try."""
+
+
 def find_program(program: str, flag: str, package: str) -> str:
     path = shutil.which(program)
     if path is None:

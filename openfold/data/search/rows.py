@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from openfold.files import atomic_write, open_binary
+from openfold.errors import InputError
+from openfold.files import READ_ERRORS, atomic_write, open_binary
 
+MAX_ROW_BYTES = 4 << 20
 _INSERTION_THEN_COLUMN = re.compile(r"([a-z]*)([A-Z-]|$)")
 
 
@@ -32,15 +34,22 @@ def read_a3m(path: Path) -> Iterator[Row]:
     """Stream the rows of an a3m file that a search wrote."""
     header = None
     parts: list[str] = []
+    size = 0
     with open_binary(path) as stream:
-        for raw_line in stream:
-            line = raw_line.decode(errors="replace").strip("\ufeff\0 \r\n")
-            if line.startswith(">"):
-                if header is not None:
-                    yield _row(header, parts)
-                header, parts = line[1:], []
-            else:
-                parts.append(line)
+        try:
+            while raw_line := stream.readline(MAX_ROW_BYTES + 1):
+                line = raw_line.decode(errors="replace").strip("\ufeff\0 \r\n")
+                if line.startswith(">"):
+                    if header is not None:
+                        yield _row(header, parts)
+                    header, parts, size = line[1:], [], 0
+                else:
+                    parts.append(line)
+                size += len(raw_line)
+                if size > MAX_ROW_BYTES:
+                    raise InputError(f"{path}: a row is over the limit of {MAX_ROW_BYTES:,} bytes.")
+        except READ_ERRORS as error:
+            raise InputError(f"{path}: damaged or cut short ({error})") from error
     if header is not None:
         yield _row(header, parts)
 
@@ -50,8 +59,9 @@ def _row(header: str, parts: list[str]) -> Row:
     return Row(name, "".join(parts).replace(".", ""), description)
 
 
-def write_a3m(path: Path, rows: Sequence[Row]) -> None:
+def write_a3m(path: Path, rows: Sequence[Row], preamble: str = "") -> None:
     with atomic_write(path, "w") as stream:
+        stream.write(preamble)
         for row in rows:
             stream.write(f">{row.name} {row.description}".rstrip() + f"\n{row.aligned}\n")
 

@@ -1,19 +1,23 @@
 """The searches that a set of options asks for, each with the file that it writes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from openfold.data.download.client import base_url
 from openfold.data.search import hhsuite, hmmer, mmseqs, server
 from openfold.data.search.options import SearchOptions
-from openfold.data.search.programs import find_program
+from openfold.data.search.pairing import is_pairing
+from openfold.data.search.programs import QueryError, find_program
 from openfold.data.search.rows import Row, read_a3m, write_a3m, write_stockholm
 from openfold.errors import InputError
 from openfold.files import atomic_write
 
 DEFAULT_MAX_HITS = 10_000
+_MOST_HITS = 10_000_000
 # Database: the file that jackhmmer's hits go to, and AlphaFold's cap on them.
 _JACKHMMER_SEARCHES = {
     "uniref90": ("uniref90_hits.a3m", DEFAULT_MAX_HITS),
@@ -41,6 +45,8 @@ Step = Callable[[Sequence[Query], str, Path], None]
 
 def plan_steps(options: SearchOptions) -> dict[str, Step]:
     """The searches by file name, MSAs first. Missing databases and programs are refused here."""
+    if (options.max_hits or 0) > _MOST_HITS:
+        raise InputError(f"--max_hits is over the limit of {_MOST_HITS:,}.")
     steps = _msa_steps(options)
     if options.pdb70_database_path:
         hhsuite.check_database(options.pdb70_database_path, "--pdb70_database_path")
@@ -78,7 +84,8 @@ def _msa_steps(options: SearchOptions) -> dict[str, Step]:
         program = find_program(options.mmseqs_binary_path, "--mmseqs_binary_path", "mmseqs2")
         steps["mmseqs_hits.a3m"] = partial(_mmseqs, options, program, database, limit)
     if options.msa_server_url:
-        steps["colabfold_hits.a3m"] = partial(_server, options.msa_server_url, limit)
+        url = base_url(options.msa_server_url, "--msa_server_url")
+        steps[server.HITS_FILE] = partial(_server, url, limit)
     return steps
 
 
@@ -99,11 +106,20 @@ def _write_msas(queries: Sequence[Query], file_name: str, hits: Sequence[list[Ro
 
 def _template_msa(query: Query) -> list[Row]:
     """Templates are searched with the UniRef90 MSA, as in AlphaFold, or else the largest one."""
-    paths = sorted(query.folder.glob("*.a3m"))
+    paths = sorted(path for path in query.folder.glob("*.a3m") if not is_pairing(path))
     if not paths:
         return [query.row]
     path = max(paths, key=lambda path: (path.name == "uniref90_hits.a3m", path.stat().st_size))
     return list(islice(read_a3m(path), DEFAULT_MAX_HITS))
+
+
+@contextmanager
+def _failing_alone() -> Iterator[None]:
+    """For a program that takes one query at a time."""
+    try:
+        yield
+    except InputError as error:
+        raise QueryError(str(error)) from error
 
 
 def _jackhmmer(
@@ -120,7 +136,8 @@ def _hhblits(
     queries: Sequence[Query], file_name: str, scratch: Path,
 ) -> None:  # fmt: skip
     for query in queries:
-        hits = hhsuite.hhblits(program, query.row, databases, limit, options.cpus, scratch)
+        with _failing_alone():
+            hits = hhsuite.hhblits(program, query.row, databases, limit, options.cpus, scratch)
         _write_msas([query], file_name, [hits])
 
 
@@ -143,7 +160,8 @@ def _hhsearch(
     queries: Sequence[Query], file_name: str, scratch: Path,
 ) -> None:  # fmt: skip
     for query in queries:
-        text = hhsuite.hhsearch(program, _template_msa(query), database, options.cpus, scratch)
+        with _failing_alone():
+            text = hhsuite.hhsearch(program, _template_msa(query), database, options.cpus, scratch)
         with atomic_write(query.folder / file_name, "w") as stream:
             stream.write(text)
 

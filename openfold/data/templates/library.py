@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from datetime import date
 from functools import lru_cache
@@ -11,17 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from openfold.data.cache.feature_cache import Entry, cache_key
-from openfold.data.cache.structures import StructureLoader
+from openfold.data.cache.structures import EntryInfo, StructureLoader
 from openfold.data.catalog.cache_json import read_release_dates
 from openfold.data.catalog.layouts import NameTable, Structures, pack_names
 from openfold.data.readers.alignment_files import Role, classify
 from openfold.data.readers.blob import Blob
+from openfold.data.readers.hit_tables import TableHit, read_m8
 from openfold.data.readers.hits import Hit, read_hhr, read_hmmsearch
-from openfold.data.readers.lists import read_obsolete, split_name
+from openfold.data.readers.lists import read_obsolete
+from openfold.data.readers.names import entry_spellings, parse_name
 from openfold.data.records import Templates
 from openfold.data.sources import TemplateSource
 from openfold.data.templates import placement as place
 from openfold.data.templates.placement import Cause, Placement, Rejected
+from openfold.data.templates.table_hits import with_sequences
 from openfold.errors import InputError
 
 
@@ -93,53 +97,70 @@ class TemplateLibrary:
                 hits = [hit for file in files if file.role is role for hit in read(file.blob)]
                 hits.sort(key=lambda hit: -(hit.sum_probs or 0))
                 self._take(hits, query, search, role is Role.HMMSEARCH)
+        for file in files:
+            if file.role is Role.TABLE and not search.placements:
+                try:
+                    self._take(read_m8(file.blob), query, search, by_sequence=False)
+                except InputError as error:  # Anyone may choose the columns of such a table.
+                    search.rejected.append((file.blob.name, str(error)))
         return search
 
-    def _take(self, hits: list[Hit], query: Query, search: _Search, by_sequence: bool) -> None:
+    def _take(
+        self, hits: Sequence[Hit | TableHit], query: Query, search: _Search, by_sequence: bool
+    ) -> None:
         """hmmsearch reports every copy of a sequence in the PDB; one of them is enough."""
         seen = set()
         for hit in hits:
             if len(search.placements) >= query.count:
                 return
             name = "".join(hit.name.split()[:1])
-            identity = ("" if by_sequence else name, hit.query_start, hit.template)
-            if identity in seen:
-                continue
             try:
-                search.placements.append(self._place(hit, name, query, search))
-                seen.add(identity)
+                if isinstance(hit, TableHit):
+                    entry_id, named_chain = self._entry_of(name, query)
+                    info = self._info(entry_id, self._file(entry_id), query, search)
+                    hit = with_sequences(hit, query.sequence, named_chain, info)
+                identity = ("" if by_sequence else name, hit.query_start, hit.template)
+                if identity not in seen:
+                    search.placements.append(self._place(hit, name, query, search))
+                    seen.add(identity)
             except Rejected as rejection:
                 search.rejected.append((name, str(rejection)))
+            except InputError:
+                search.rejected.append((name, Cause.UNREADABLE.value))
 
     def _place(self, hit: Hit, name: str, query: Query, search: _Search) -> Placement:
         place.check_hit(hit, query.sequence)
         entry_id, named_chain = self._entry_of(name, query)
-        blob = self._structures.find(entry_id)
-        if blob is None:
-            raise Rejected(Cause.MISSING)
+        blob = self._file(entry_id)
         on_query = place.match_query(hit, query.sequence)
-        try:
-            search.opened[entry_id] = blob.fingerprint()
-            info = self._loader.info(blob)
-            _check_date(info.release_date, query)
-            chain_id, on_chain = place.match_chain(hit, named_chain, info)
-            chain = self._loader.chain(blob, chain_id)
-        except InputError as error:
-            raise Rejected(Cause.UNREADABLE) from error
+        info = self._info(entry_id, blob, query, search)
+        chain_id, on_chain = place.match_chain(hit, named_chain, info)
+        chain = self._loader.chain(blob, chain_id)
         residues = place.compose(hit, on_query, on_chain, len(query.sequence))
         place.check_atoms(chain, residues)
         return Placement(entry_id, chain, residues, hit.sum_probs or 0.0)
 
+    def _file(self, entry_id: str) -> Blob:
+        if (blob := self._structures.find(entry_id)) is None:
+            raise Rejected(Cause.MISSING)
+        return blob
+
+    def _info(self, entry_id: str, blob: Blob, query: Query, search: _Search) -> EntryInfo:
+        search.opened[entry_id] = blob.fingerprint()
+        info = self._loader.info(blob)
+        _check_date(info.release_date, query)
+        return info
+
     def _entry_of(self, name: str, query: Query) -> tuple[str, str]:
         """The entry to open and the chain that the hit names. A file that is there is used."""
-        named, chain_id = split_name(name)
+        named, chain_id = self._structures.locate(name) or parse_name(name)
         entry_id: str | None = named
         if not self._structures.table.rows(named):
-            is_file_id = self._structures.table.rows(name.lower())
-            entry_id = name.lower() if is_file_id else self._successors.get(named, named)
+            entry_id = self._successors.get(named, named)
         if entry_id is None:
             raise Rejected(Cause.WITHDRAWN)
-        if query.own_entry in (named, entry_id):
+        entry_id = next(filter(self._structures.table.rows, entry_spellings(entry_id)), entry_id)
+        if query.own_entry in (*entry_spellings(named), *entry_spellings(entry_id)):
             raise Rejected(Cause.OWN_ENTRY)
         for row in self._dated.rows(entry_id):
             _check_date(self._dates[row].decode(), query)

@@ -19,6 +19,8 @@ MIN_RESIDUES = 10
 MAX_DUPLICATE_SHARE = 0.95
 MIN_ATOMS = 5
 MAX_CA_STEP = 150.0  # Å
+# Unrelated chains of a few hundred residues reach this BLOSUM62 score about once in a hundred.
+MIN_HOMOLOGY_SCORE = 50
 
 
 class Cause(StrEnum):
@@ -34,6 +36,7 @@ class Cause(StrEnum):
     MISSING = "structure not in the template folder"
     UNREADABLE = "unreadable structure"
     OTHER_SEQUENCE = "no chain of the structure has its sequence"
+    NOT_AS_LISTED = "does not align to the query as the table says"
     NO_ATOMS = "under 5 resolved atoms"
     TORN = "neighbouring residues over 150 Å apart"
 
@@ -76,14 +79,16 @@ def match_query(hit: Hit, sequence: str) -> Match:
     raise Rejected(Cause.OTHER_QUERY)
 
 
-def match_chain(hit: Hit, named_chain: str, info: EntryInfo) -> tuple[str, Match]:
-    """The chain that has the hit's sequence: the author's of that name, the label's, or any."""
-    fragment = hit.template.replace("-", "")
+def chains_in_order(named_chain: str, info: EntryInfo) -> list[str]:
+    """A chain of each sequence: the author's of that name, the label's, then the others."""
     order = sorted(info.sequences, key=lambda c: (c != named_chain, info.labels[c] != named_chain))
     first_with = {info.sequences[chain_id]: chain_id for chain_id in reversed(order)}
-    candidates = [
-        chain_id for chain_id in order if first_with[info.sequences[chain_id]] == chain_id
-    ]
+    return [chain_id for chain_id in order if first_with[info.sequences[chain_id]] == chain_id]
+
+
+def match_chain(hit: Hit, named_chain: str, info: EntryInfo) -> tuple[str, Match]:
+    """The chain that has the hit's sequence."""
+    fragment, candidates = hit.template.replace("-", ""), chains_in_order(named_chain, info)
     for matcher in (match_exactly, match_closely):
         for chain_id in candidates:
             match = matcher(fragment, info.sequences[chain_id], hit.template_start)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from openfold.data.readers.coordinates.formats import STRUCTURE_EXTENSIONS
 from openfold.data.readers.structure import read_structure
 from openfold.errors import InputError
 from openfold.inference.evaluation.results import Evaluation
@@ -14,7 +15,7 @@ from openfold.inference.evaluation.targets import has_listed_part, is_listed, un
 
 logger = logging.getLogger(__name__)
 
-_ENDING = re.compile(r"\.(cif|mmcif|pdb|ent)(\.gz)?$", re.IGNORECASE)
+_ENDING = re.compile(rf"\.({'|'.join(STRUCTURE_EXTENSIONS)})(\.gz)?$", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[-_. ]")
 _MOST_NAMES_TOLD = 5
 
@@ -28,8 +29,8 @@ def evaluate_files(
     chain id may follow: `1abc_A_model_1.pdb` is scored against `1abc_A.pdb`, or else against
     chain A of `1abc.cif`. A single true file that no name matches serves for every prediction.
     """
-    # Of two formats of one entry, mmCIF sorts first and is kept.
-    truths = {_stem(path).lower(): path for path in reversed(_structure_files(structures))}
+    ranked = sorted(_structure_files(structures), key=_format_rank)
+    truths = {_stem(path).lower(): path for path in reversed(ranked)}
     evaluation, orphans = Evaluation(predictions), []
     matches = {path: _find_truth(_stem(path), truths) for path in _structure_files(predictions)}
     if structures.is_file() and not any(truth for truth, _ in matches.values()):
@@ -73,6 +74,11 @@ def _structure_files(path: Path) -> list[Path]:
     if files := sorted(file for file in found if _ENDING.search(file.name) and not file.is_dir()):
         return files
     raise InputError(f"{path}: holds no .pdb or .cif files")
+
+
+def _format_rank(path: Path) -> int:
+    ending = _ENDING.search(path.name)
+    return STRUCTURE_EXTENSIONS.index(ending[1].lower()) if ending else 0
 
 
 def _stem(path: Path) -> str:

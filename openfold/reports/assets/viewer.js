@@ -14,28 +14,69 @@
   }
 
   const viewer = $3Dmol.createViewer(stage, { backgroundColor: "white", antialias: true });
-  const models = view.models.map(({ pdb, residues }) => {
-    const model = viewer.addModel(pdb, "pdb");
-    for (const atom of model.selectedAtoms({})) {
-      const [chain, number, plddt, segment] = residues[atom.resi];
-      Object.assign(atom.properties, { chain, number, plddt, place: atom.resi / residues.length });
-      // 3Dmol cuts the ribbon at every poor peptide bond, which would hide an untrained model.
-      atom.reschain = 2 * segment;
-    }
-    return model;
-  });
+  const hint = pointed.textContent;
+  const unmeasured = "#52606d";
+  let scene, models, firstView;
 
+  const band = (score) =>
+    score === null ? unmeasured : (view.bands.find((b) => score >= b.low) ?? view.bands.at(-1)).colour;
   const colourings = {
-    confidence: ({ plddt }) => (view.bands.find((b) => plddt >= b.low) ?? view.bands.at(-1)).colour,
+    confidence: ({ plddt }) => band(plddt),
+    lddt: ({ lddt }) => band(lddt),
+    error: ({ error }) => (error === null ? unmeasured : view.errorBands.findLast((b) => error >= b.low).colour),
     chain: ({ chain }) => view.chainColours[chain % view.chainColours.length],
     position: ({ place }) => new $3Dmol.Gradient.ROYGB(0, 1).valueToHex(1 - place),
   };
 
+  function describe({ resn, properties: { chain, number, plddt, error, lddt } }) {
+    const facts = [`Chain ${view.chainIds[chain]}`, `${resn} ${number}`];
+    if (error !== null) facts.push(`${error} Å off`);
+    if (lddt !== null) facts.push(`lDDT ${lddt}`);
+    if (plddt !== null) facts.push(`pLDDT ${plddt}`);
+    return facts.join(", ");
+  }
+
+  function load(chosen) {
+    scene = chosen;
+    viewer.removeAllModels();
+    models = scene.models.map(({ pdb, residues }) => {
+      const model = viewer.addModel(pdb, "pdb");
+      for (const atom of model.selectedAtoms({})) {
+        const [chain, number, plddt, segment, error, lddt] = residues[atom.resi];
+        const place = atom.resi / residues.length;
+        Object.assign(atom.properties, { chain, number, plddt, error, lddt, place });
+        // 3Dmol cuts the ribbon at every poor peptide bond, which would hide an untrained model.
+        atom.reschain = 2 * segment;
+      }
+      return model;
+    });
+    viewer.setHoverable(
+      {},
+      true,
+      (atom) => (pointed.textContent = describe(atom)),
+      () => (pointed.textContent = hint),
+    );
+    if (firstView) viewer.setView(firstView);
+    viewer.zoomTo().zoom(Math.min(1.2, (0.9 * stage.clientWidth) / stage.clientHeight));
+    firstView = viewer.getView();
+    if (view.scenes) {
+      document.getElementById("scene-name").textContent = scene.name;
+      document.getElementById("rmsd").textContent =
+        scene.rmsd === null ? "" : `Cα RMSD after superposition: ${scene.rmsd.toFixed(2)} Å`;
+    }
+  }
+
   function draw() {
+    const chosen = view.scenes?.[document.querySelector("[name=scene]:checked")?.value ?? 0] ?? view;
+    if (chosen !== scene) load(chosen);
     models.forEach((model, index) => {
-      const colorfunc = (atom) => view.models[index].colour ?? colourings[colouring.value](atom.properties);
-      const shown = document.querySelector(`[data-model="${index}"]`)?.checked ?? true;
-      model.setStyle({}, shown ? { cartoon: { colorfunc, arrows: true } } : {});
+      const { label, colour } = scene.models[index];
+      const isTrue = label === "True";
+      const colorfunc = (atom) => (isTrue ? colour : colourings[colouring.value](atom.properties));
+      const shown = document.querySelector(`[data-model="${isTrue ? 0 : 1}"]`)?.checked ?? true;
+      // The truth is a thin line: as a ribbon it would hide a good prediction's colours.
+      const shape = isTrue ? { style: "trace", thickness: 0.25 } : { arrows: true };
+      model.setStyle({}, shown ? { cartoon: { colorfunc, ...shape } } : {});
       if (shown && sideChains.checked) {
         const stick = { colorfunc, radius: 0.18 };
         model.setStyle({ atom: ["N", "C", "O", "OXT"], invert: true }, { stick }, true);
@@ -47,21 +88,7 @@
     viewer.render();
   }
 
-  function describe({ resn, properties: { chain, number, plddt } }) {
-    const residue = `Chain ${view.chainIds[chain]}, ${resn} ${number}`;
-    return plddt === null ? residue : `${residue}, pLDDT ${plddt}`;
-  }
-
-  const hint = pointed.textContent;
   viewer.setHoverDuration(50);
-  viewer.setHoverable(
-    {},
-    true,
-    (atom) => (pointed.textContent = describe(atom)),
-    () => (pointed.textContent = hint),
-  );
-  viewer.zoomTo().zoom(1.2);
-  const firstView = viewer.getView();
   document.getElementById("reset").addEventListener("click", () => viewer.setView(firstView));
   document.addEventListener("change", draw);
   draw();

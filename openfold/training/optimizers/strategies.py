@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from openfold.errors import InputError
 from openfold.features import Batch
 from openfold.training.objective import Objective, SampleValues
-from openfold.training.optimizers.adam import MOMENTS, FusedAdam, squared_norm
+from openfold.training.optimizers.adam import MOMENTS, FusedAdam, moments_of, squared_norm
+from openfold.training.optimizers.groups import build_optimizer
 from openfold.training.optimizers.schedule import Schedule
 from openfold.training.ranks.group import Ranks
 from openfold.weights.names import summarize
@@ -44,12 +45,14 @@ class Strategy:
             name: p for name, p in objective.model.named_parameters() if p.requires_grad
         }
         self.optimizer: Any = (
-            factory(objective.model) if factory else FusedAdam(self.parameters.values(), settings)
+            factory(objective.model) if factory else build_optimizer(objective.model, settings)
         )
         # The name of a user's own optimizer. Its state is stored apart from Adam's moments.
         self.own_optimizer = type(self.optimizer).__name__ if factory else None
         self._keep_to_trained_parameters()
         self._peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
+        groups = enumerate(self.optimizer.param_groups)
+        self._group_of = {p: index for index, group in groups for p in group["params"]}
         self.network = self.wrap(objective)
         if isinstance(self.optimizer, FusedAdam):
             self.optimizer.reset_state(0)
@@ -67,6 +70,11 @@ class Strategy:
                 f"The optimizer lacks {summarize(left_out)}. Build it for the network that it is "
                 "given, and freeze what should not be trained (finetune.freeze)."
             )
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it takes every rank to gather the optimizer's state."""
+        return False
 
     def wrap(self, objective: Objective) -> nn.Module:
         return objective
@@ -87,9 +95,14 @@ class Strategy:
         return [parameter.grad for parameter in self.parameters.values()]  # type: ignore[misc]
 
     def set_rates(self, schedule: Schedule, updates: int) -> float:
-        """Each group follows the schedule to its own peak. Returns the first group's rate."""
-        peaks = self._peaks if self.own_optimizer else [schedule.peak]
-        for group, peak in zip(self.optimizer.param_groups, peaks, strict=True):
+        """Each group follows the schedule to its own peak.
+
+        Returns the schedule's rate, or that of the first group of a user's own optimizer.
+        """
+        if not self.own_optimizer:
+            self.optimizer.set_rate(rate := schedule.rate(updates))
+            return rate
+        for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = replace(schedule, peak=peak).rate(updates)
         return self.optimizer.param_groups[0]["lr"]
 
@@ -110,12 +123,25 @@ class Strategy:
         """Adam's moments by parameter, whatever the number of ranks. Call it on every rank."""
         state = self.optimizer.state
         return {
-            key: {name: state[p][key] for name, p in self.parameters.items()} for key in MOMENTS
+            key: {name: state[p][key] for name, p in self._with_moment(key).items()}
+            for key in MOMENTS
         }
+
+    def _with_moment(self, key: str) -> dict[str, nn.Parameter]:
+        kept = [moments_of(group) for group in self.optimizer.param_groups]
+        return {name: p for name, p in self.parameters.items() if key in kept[self._group_of[p]]}
 
     @torch.no_grad()
     def load_moments(self, moments: Mapping[str, Mapping[str, Tensor]], updates: int) -> None:
         """Parameters that were frozen when the moments were saved start from zero."""
+        first, second = MOMENTS
+        known = self.parameters.keys() & moments[first].keys()
+        if switched := known & (self._with_moment(second).keys() ^ moments[second].keys()):
+            raise InputError(
+                f"Adam and Muon would trade {summarize(sorted(switched))}, and neither can use "
+                "the other's state. Resume with the checkpoint's optimizer.name and "
+                "optimizer.muon, or start a new run from its weights (--init_weights)."
+            )
         self.optimizer.reset_state(updates)
         for key, saved in moments.items():
             for name in self.parameters.keys() & saved.keys():

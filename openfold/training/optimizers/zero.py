@@ -6,7 +6,7 @@ non-finite guard are ours, on the engine's own shard of the gradient. Nothing is
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn, optim
 from openfold.errors import InputError
 from openfold.training.objective import Objective
 from openfold.training.optimizers.adam import MOMENTS, FusedAdam, squared_norm
+from openfold.training.optimizers.muon import Muon, orthogonalized_
 from openfold.training.optimizers.strategies import (
     Moments,
     OptimizerFactory,
@@ -25,8 +26,8 @@ from openfold.training.optimizers.strategies import (
 from openfold.training.planning.deepspeed_config import DeepSpeedConfig
 from openfold.training.ranks.group import Ranks
 
+_OURS = (FusedAdam, Muon)
 _ELEMENTWISE = (
-    FusedAdam,
     optim.Adam,
     optim.AdamW,
     optim.NAdam,
@@ -51,16 +52,20 @@ class Zero(Strategy):
         self.description = deepspeed_config.description
         super().__init__(objective, settings, ranks, accumulation, factory)
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.ranks.world_size > 1
+
     def wrap(self, objective: Objective) -> nn.Module:
-        if type(self.optimizer) not in _ELEMENTWISE:
-            names = ", ".join(kind.__name__ for kind in _ELEMENTWISE[1:])
+        if type(self.optimizer) not in _OURS + _ELEMENTWISE:
+            names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
             raise InputError(
                 f"ZeRO hands the optimizer one flat shard, which is only known to suit {names} "
                 f"of torch.optim. Train with {self.own_optimizer} without {self._config.path}."
             )
         deepspeed = _import_deepspeed(self.ranks.device)
-        groups = enumerate(self.optimizer.param_groups)
-        self._group_of = {p: index for index, group in groups for p in group["params"]}
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.orthogonalizer = self._orthogonalize_shard
         size = sum(p.numel() for p in self.parameters.values())
         config = self._config.for_engine(self._batch_size, self.accumulation, size)
         try:
@@ -102,24 +107,38 @@ class Zero(Strategy):
 
     @torch.no_grad()
     def moments(self) -> Moments:
-        return {key: self._gather(key) for key in MOMENTS}
+        return {key: self._gather(key, self._with_moment(key)) for key in MOMENTS}
 
-    def _gather(self, key: str) -> dict[str, Tensor]:
-        """One collective for a whole moment: each rank fills in its part of a zeroed buffer."""
-        sizes = [p.numel() for p in self.parameters.values()]
+    def _gather(self, key: str, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+        shards = {p: self._shard_state(p).get(key) for p in parameters.values()}
+        return dict(zip(parameters, self._wholes(shards, torch.device("cpu")), strict=True))
+
+    def _wholes(self, shards: Mapping[Any, Tensor | None], device: torch.device) -> list[Tensor]:
+        """One collective for all these parameters: each rank fills in its part of a zero buffer."""
+        sizes = [p.numel() for p in shards]
         flat = torch.zeros(sum(sizes), device=self.ranks.device)
-        for parameter, whole in zip(self.parameters.values(), flat.split(sizes), strict=True):
-            for part, shard in self._owned(parameter, key, whole):
-                part.copy_(shard)
-        wholes = self.ranks.sum_(flat).cpu().split(sizes)
-        return {
-            name: whole.view(p.shape)
-            for (name, p), whole in zip(self.parameters.items(), wholes, strict=True)
-        }
+        for (parameter, shard), whole in zip(shards.items(), flat.split(sizes), strict=True):
+            for part, piece in _owned(parameter, shard, whole):
+                part.copy_(piece)
+        wholes = self.ranks.sum_(flat).to(device).split(sizes)
+        return [whole.view(p.shape) for p, whole in zip(shards, wholes, strict=True)]
+
+    def _orthogonalize_shard(
+        self, group: dict[str, Any], shards: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Muon needs whole matrices. Each rank makes all the updates, and keeps its part."""
+        flats = self._engine.optimizer.single_partition_of_fp32_groups
+        members = [p for p, at in self._group_of.items() if flats[at] is group["params"][0]]
+        updates = orthogonalized_(self._wholes(dict.fromkeys(members, *shards), self.ranks.device))
+        for parameter, update in zip(members, updates, strict=True):
+            for part, piece in _owned(parameter, shards[0], update.view(-1)):
+                piece.copy_(part)
+        return shards
 
     def load_moment(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
-        for part, shard in self._owned(parameter, key, value.reshape(-1)):
-            shard.copy_(part)
+        shard = self._shard_state(parameter).get(key)
+        for part, piece in _owned(parameter, shard, value.reshape(-1)):
+            piece.copy_(part)
 
     @torch.no_grad()
     def optimizer_state(self) -> OptimizerState:
@@ -127,7 +146,7 @@ class Zero(Strategy):
         state: OptimizerState = {name: {} for name in self.parameters}
         shards = [self._shard_state(parameter) for parameter in self.parameters.values()]
         for key in sorted({key for shard in shards for key, x in shard.items() if _is_sharded(x)}):
-            for name, whole in self._gather(key).items():
+            for name, whole in self._gather(key, self.parameters).items():
                 state[name][key] = whole
         for own, shard in zip(state.values(), shards, strict=True):
             for key in own.keys() - shard.keys():
@@ -155,19 +174,19 @@ class Zero(Strategy):
     def _shard_state(self, parameter: nn.Parameter) -> dict[str, Any]:
         return self.optimizer.state.get(self._shard_of(parameter), {})
 
-    def _owned(self, parameter: Any, key: str, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """The part of `whole` that this rank owns, if any, and its place in the rank's shard.
 
-        DeepSpeed's safe_get and safe_set functions read the same mapping, but they take one
-        collective for each parameter, and do not work before the first update.
-        """
-        mapping = parameter._hp_mapping
-        moment = self._shard_state(parameter).get(key)
-        if mapping is None or moment is None:
-            return []
-        inside, sharded = mapping.lp_fragment_address, mapping.hp_fragment_address
-        part = whole.narrow(0, inside.start, inside.numel)
-        return [(part, moment.narrow(0, sharded.start, sharded.numel))]
+def _owned(parameter: Any, shard: Tensor | None, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The part of `whole` that this rank owns, if any, and its place in the rank's shard.
+
+    DeepSpeed's safe_get and safe_set functions read the same mapping, but they take one
+    collective for each parameter, and do not work before the first update.
+    """
+    mapping = parameter._hp_mapping
+    if mapping is None or shard is None:
+        return []
+    inside, sharded = mapping.lp_fragment_address, mapping.hp_fragment_address
+    part = whole.narrow(0, inside.start, inside.numel)
+    return [(part, shard.narrow(0, sharded.start, sharded.numel))]
 
 
 def _is_sharded(value: Any) -> bool:
@@ -182,6 +201,6 @@ def _import_deepspeed(device: torch.device) -> Any:
     # Or DeepSpeed compiles a shared-memory all-reduce for CPU ranks; gloo needs no build.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # DeepSpeed goes by the exact class, and would call these untested.
-    deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.extend(_ELEMENTWISE)
+    deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS.extend(_OURS + _ELEMENTWISE)
     warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated", FutureWarning)
     return deepspeed

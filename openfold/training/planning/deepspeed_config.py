@@ -11,8 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from openfold.allowed import MOST_WHOLE, shown
 from openfold.errors import InputError
 from openfold.files import read_json
+from openfold.settings.limits import MAX_FILE_BYTES, check_depth, check_size
+from openfold.settings.overrides import checked_values, naming
+from openfold.settings.rules import declared_rules
 
 BATCH_SIZE = "data.data_module.data_loaders.batch_size"
 DEFAULT_BUCKET_ELEMENTS = 500_000_000  # DeepSpeed's
@@ -43,13 +47,13 @@ _ZERO_KEYS = [
     "ignore_unused_parameters",
     "use_multi_rank_bucket_allreduce",
 ]
-_ONE_ADAM = "the optimizer is always PyTorch's fused Adam"
+_OWN_OPTIMIZERS = "DeepSpeed's own optimizers are not used; Adam is always PyTorch's fused Adam"
 _NEEDLESS = {
     "activation_checkpointing": "it configures DeepSpeed's own checkpoint function, while the "
     "model recomputes and offloads by itself, as much as --memory_budget requires",
-    "zero_allow_untested_optimizer": _ONE_ADAM,
-    "zero_force_ds_cpu_optimizer": _ONE_ADAM,
-    "optimizer.params.torch_adam": _ONE_ADAM,
+    "zero_allow_untested_optimizer": _OWN_OPTIMIZERS,
+    "zero_force_ds_cpu_optimizer": _OWN_OPTIMIZERS,
+    "optimizer.params.torch_adam": _OWN_OPTIMIZERS,
     "fp16.auto_cast": "inputs stay fp32, so that coordinates are never rounded",
     "bf16.check_grad_overflow": "gradients are always checked",
     "zero_optimization.stage3_*": "it belongs to stage 3",
@@ -59,7 +63,18 @@ _NEEDLESS = {
 }
 _SCALER_KEYS = ("loss_scale_window", "min_loss_scale", "hysteresis")
 _ADAM_KEYS = {"lr": "learning_rate", "eps": "eps", "weight_decay": "weight_decay"}
-_WARMUP_KEYS = {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup_steps"}
+_ADAM_ALWAYS = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
+_RATES = ("warmup_min_lr", "warmup_max_lr")
+# The shape of each scheduler's decay, and its parameters beside those that they all have.
+_SCHEDULERS = {
+    "WarmupLR": ("steps", _RATES),
+    "WarmupDecayLR": ("linear", (*_RATES, "total_num_steps")),
+    "WarmupCosineLR": ("cosine", ("warmup_min_ratio", "cos_min_ratio", "total_num_steps")),
+}
+_WARMUP_KEYS = ("warmup_num_steps", "warmup_type", "last_batch_iteration")
+_AUTOCAST_DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "16", "fp16": "16", "half": "16"}
+_RATE = "optimizer.learning_rate"
+_MOST_KEYS = 200  # in one object
 
 
 @dataclass
@@ -75,7 +90,7 @@ class DeepSpeedConfig:
 
     @property
     def stage(self) -> int:
-        return self.engine["zero_optimization"].get("stage", 0)
+        return int(self.engine["zero_optimization"].get("stage", 0))
 
     @property
     def offload_optimizer(self) -> bool:
@@ -107,7 +122,14 @@ class DeepSpeedConfig:
 
 
 def read_deepspeed_config(path: Path) -> DeepSpeedConfig:
-    return _Translation(path).run(read_json(path))
+    document = read_json(path, max_bytes=MAX_FILE_BYTES, unique_keys=True)
+    with naming(path):
+        check_depth(document)
+    result = _Translation(path).run(document)
+    with naming(path):
+        check_size("accumulate_grad_batches", result.accumulation, "gradient_accumulation_steps")
+        checked_values(result.settings, declared_rules())
+    return result
 
 
 class _Translation:
@@ -130,7 +152,10 @@ class _Translation:
         known = [*readers, *counts, *plain, *_ENGINE_KEYS]
         top = self.block("", document, known)
         top.setdefault("zero_optimization", {})
-        for key, value in top.items():
+        if top.get("bf16", top.get("bfloat16")) != top.get("bfloat16", top.get("bf16")):
+            self.refuse("bf16 and its old name, bfloat16, disagree. Keep one of them.")
+        # The scheduler comes last, since its rates may be relative to the optimizer's.
+        for key, value in sorted(top.items(), key=lambda item: item[0] == "scheduler"):
             if key in readers:
                 readers[key](key, value)
             elif key == "gradient_clipping":
@@ -171,7 +196,11 @@ class _Translation:
     def torch_autocast(self, key: str, value: Any) -> None:
         block = self.block(key, value, ["enabled", "dtype"])
         if block.get("enabled"):
-            self.precision(key, block, "bf16" if "bf" in str(block.get("dtype")) else "16")
+            dtype = block.get("dtype", "float16")
+            precision = _AUTOCAST_DTYPES.get(str(dtype).lower().removeprefix("torch."))
+            if precision is None:
+                self.refuse(f"{key}.dtype is {shown(dtype)}; it must be bfloat16 or float16.")
+            self.precision(key, block, precision)
 
     def precision(self, key: str, block: dict[str, Any], precision: str) -> None:
         if self.switch(f"{key}.enabled", block.get("enabled", False)):
@@ -188,8 +217,18 @@ class _Translation:
     def optimizer(self, key: str, value: Any) -> None:
         block = self.block(key, value, ["type", "params"])
         if str(block.get("type")).lower() not in ("adam", "adamw"):
-            self.refuse(f"optimizer.type is {block.get('type')!r}; it must be Adam or AdamW.")
-        params = self.block("optimizer.params", block.get("params", {}), [*_ADAM_KEYS, "betas"])
+            self.refuse(
+                f"optimizer.type is {shown(block.get('type'))}; it must be Adam or AdamW. For "
+                "Muon, remove the block and pass --set optimizer.name=muon."
+            )
+        self.set("optimizer.name", "adam", "optimizer.type")
+        known = [*_ADAM_KEYS, *_ADAM_ALWAYS, "betas"]
+        params = self.block("optimizer.params", block.get("params", {}), known)
+        for name in params.keys() & _ADAM_ALWAYS:
+            if params[name] != _ADAM_ALWAYS[name] and (
+                name != "adam_w_mode" or params.get("weight_decay")
+            ):
+                self.refuse(f"optimizer.params.{name} cannot be changed: {_OWN_OPTIMIZERS}W.")
         for name in params.keys() & _ADAM_KEYS:
             self.set(f"optimizer.{_ADAM_KEYS[name]}", params[name], f"optimizer.params.{name}")
         if "betas" in params:
@@ -198,21 +237,58 @@ class _Translation:
             for name, beta in zip(("beta1", "beta2"), params["betas"], strict=True):
                 self.set(f"optimizer.{name}", beta, "optimizer.params.betas")
         if "lr" in params:
-            self.note(f"the optimizer's lr, {params['lr']}, is the peak of the usual schedule.")
+            self.note(f"the optimizer's lr, {params['lr']}, is the peak of the schedule.")
 
     def scheduler(self, key: str, value: Any) -> None:
         block = self.block(key, value, ["type", "params"])
-        instead = "Set optimizer.warmup_steps, decay_every_n_steps and decay_factor with --set."
-        if block.get("type") != "WarmupLR":
-            self.refuse(f"of the schedulers, only WarmupLR is supported. {instead}")
-        known = [*_WARMUP_KEYS, "warmup_min_lr", "warmup_type"]
-        params = self.block("scheduler.params", block.get("params", {}), known)
-        if params.get("warmup_min_lr", 0) != 0 or params.get("warmup_type", "linear") != "linear":
-            self.refuse(f"warm-up is always linear and starts from 0. {instead}")
-        for name in params.keys() & _WARMUP_KEYS:
-            self.set(f"optimizer.{_WARMUP_KEYS[name]}", params[name], f"scheduler.params.{name}")
-        self.set("optimizer.decay_factor", 1.0, "scheduler.type")
-        self.note("WarmupLR is applied as a linear warm-up with no decay.")
+        kind = block.get("type")
+        if not isinstance(kind, str) or kind not in _SCHEDULERS:
+            self.refuse(
+                f"scheduler.type is {shown(kind)}; it must be one of {', '.join(_SCHEDULERS)}. Or "
+                "remove it, and set optimizer.warmup_steps and optimizer.decay_shape with --set."
+            )
+        shape, own = _SCHEDULERS[kind]
+        params = self.block("scheduler.params", block.get("params", {}), [*_WARMUP_KEYS, *own])
+        if params.get("last_batch_iteration", -1) != -1:
+            self.refuse("last_batch_iteration must be -1. A resumed run finds its own place.")
+        self.set("optimizer.decay_shape", shape, "scheduler.type")
+        self.set("optimizer.warmup_shape", params.get("warmup_type", "log"), "warmup_type")
+        if "warmup_num_steps" in params:
+            steps = self.count("warmup_num_steps", params["warmup_num_steps"], least=0)
+            shortest = 0 if shape == "steps" else 2  # DeepSpeed's decay starts no earlier
+            self.set("optimizer.warmup_steps", max(steps, shortest), "warmup_num_steps")
+        if "total_num_steps" in params:
+            steps = self.count("total_num_steps", params["total_num_steps"])
+            self.set("optimizer.total_steps", steps, "total_num_steps")
+        self.scheduler_rates(shape, params)
+        ending = "no decay"
+        if shape != "steps":
+            last = self.result.settings.get("optimizer.total_steps")
+            ending = f"a {shape} decay until " + (f"step {last}" if last else "the run's last step")
+        rise = "linear" if params.get("warmup_type") == "linear" else "logarithmic"
+        self.note(f"{kind} is applied as a {rise} warm-up and {ending}.")
+
+    def scheduler_rates(self, shape: str, params: dict[str, Any]) -> None:
+        if shape == "cosine":
+            first, last = params.get("warmup_min_ratio", 0), params.get("cos_min_ratio", 1e-4)
+            self.set("optimizer.initial_share", first, "warmup_min_ratio")
+            self.set("optimizer.final_share", last, "cos_min_ratio")
+            return
+        if "warmup_max_lr" in params:
+            self.set(_RATE, params["warmup_max_lr"], "scheduler.params.warmup_max_lr")
+        elif shape == "linear":
+            self.note("without warmup_max_lr, the peak is the learning rate, not a fixed 0.001.")
+        floor, peak, share = params.get("warmup_min_lr", 0), self.result.settings.get(_RATE), 0.0
+        if floor != 0:
+            rates: list[Any] = [floor, peak]
+            if not ({*map(type, rates)} <= {int, float} and 0 < floor <= rates[1] < MOST_WHOLE):
+                self.refuse("warmup_min_lr needs warmup_max_lr, and must be from 0 to that.")
+            share = floor / peak
+        self.set("optimizer.initial_share", share, "warmup_min_lr")
+        if shape == "linear":
+            self.set("optimizer.final_share", share, "warmup_min_lr")
+        else:
+            self.set("optimizer.decay_factor", 1.0, "scheduler.type")
 
     def zero(self, key: str, value: Any) -> None:
         if isinstance(value, dict) and value.get("stage") == 3:
@@ -222,9 +298,13 @@ class _Translation:
             )
         block = self.block(key, value, [*_ZERO_KEYS, "cpu_offload"])
         if block.get("stage", 0) not in (0, 1, 2):
-            self.refuse(f"zero_optimization.stage is {block['stage']!r}; it must be 0, 1 or 2.")
+            self.refuse(
+                f"zero_optimization.stage is {shown(block['stage'])}; it must be 0, 1 or 2."
+            )
         if self.switch("zero_optimization.cpu_offload", block.pop("cpu_offload", False)):
-            block.setdefault("offload_optimizer", {"device": "cpu"})
+            given = block.setdefault("offload_optimizer", {})
+            if isinstance(given, dict) and given.setdefault("device", "cpu") != "cpu":
+                self.refuse("cpu_offload and offload_optimizer.device disagree. Keep one of them.")
             self.note("cpu_offload is the old name of offload_optimizer, and is read as that.")
         where = "zero_optimization.offload_optimizer"
         offload = self.block(where, block.pop("offload_optimizer", {}), ["device", "pin_memory"])
@@ -239,9 +319,11 @@ class _Translation:
     def block(self, where: str, value: Any, known: Collection[str]) -> dict[str, Any]:
         """An object with known keys only. "auto", as Hugging Face writes it, means not set."""
         if not isinstance(value, dict):
-            self.refuse(f"{where or 'the file'} must hold a JSON object, not {value!r}.")
+            self.refuse(f"{where or 'the file'} must hold a JSON object, not {shown(value)}.")
+        if len(value) > _MOST_KEYS:
+            self.refuse(f"{where or 'the file'} has more than the limit of {_MOST_KEYS} keys.")
         for key in sorted(value.keys() - set(known)):
-            self.answer_unknown(f"{where}.{key}".lstrip("."), known)
+            self.answer_unknown(f"{where}.{key[:120]}".lstrip("."), known)
         return {k: item for k, item in value.items() if k in known and item not in ("auto", None)}
 
     def answer_unknown(self, key: str, known: Collection[str]) -> None:
@@ -255,12 +337,14 @@ class _Translation:
 
     def count(self, where: str, value: Any, least: int = 1) -> int:
         if type(value) not in (int, float) or not (value >= least and value % 1 == 0):
-            self.refuse(f"{where} must be a whole number of {least} or more, not {value!r}.")
+            self.refuse(f"{where} must be a whole number of {least} or more, not {shown(value)}.")
+        if value > MOST_WHOLE:
+            self.refuse(f"{where} is {shown(value)}, beyond the limit of {MOST_WHOLE:,}.")
         return int(value)
 
     def switch(self, where: str, value: Any) -> bool:
         if not isinstance(value, bool):
-            self.refuse(f"{where} must be true or false, not {value!r}.")
+            self.refuse(f"{where} must be true or false, not {shown(value)}.")
         return value
 
     def set(self, key: str, value: Any, origin: str) -> None:

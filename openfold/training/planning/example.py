@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from openfold.config import recipe_settings
 from openfold.data.sources import DataSource, DataSources, default_cache_dir
 from openfold.resources import EXAMPLE_DIR, EXAMPLE_MAX_TEMPLATE_DATE
 
-PRESET = "tiny"
-# Settings on top of the preset, and defaults of flags. The command line overrides both.
+PRESET, RECIPE = "tiny", "quick_muon"
+# Settings on top of those two, and defaults of flags. The command line overrides both.
 SETTINGS: dict[str, Any] = {
     "data.train.crop_size": 40,
     "data.train.max_templates": 1,
@@ -40,6 +41,12 @@ DATA: dict[str, Any] = {
 }
 
 
+def settings(optimizer: str | None = None) -> dict[str, Any]:
+    """A resumed run that names another `optimizer` than the recipe's did not start with it."""
+    recipe = recipe_settings(RECIPE)
+    return (recipe if optimizer in (None, recipe["optimizer.name"]) else {}) | SETTINGS
+
+
 def example_data() -> DataSources:
     """The bundled training and validation sets."""
     shared: dict[str, Any] = {"cache_dir": default_cache_dir()}
@@ -64,7 +71,7 @@ def output_folder(*, resuming: bool) -> Path:
     return latest if resuming else folder
 
 
-def closing_words(folder: Path, rows: list[dict[str, Any]]) -> str:
+def closing_words(folder: Path, rows: list[dict[str, Any]], weights: Path | None = None) -> str:
     """What the run learned, from the rows of its metrics file, and where its files are."""
     lines = ["", "What the example learned (lDDT-Cα is 1 for a perfect structure):"]
     for name, label in (
@@ -77,14 +84,15 @@ def closing_words(folder: Path, rows: list[dict[str, Any]]) -> str:
                 f"{row[name]:6.2f} at step {row['step']}" for row in (logged[0], logged[-1])
             )
             lines.append(f"  {label:<31}{first:<18} -> {last}")
-    weights = folder / "weights.safetensors"
+    weights = weights or folder / "weights.safetensors"
     return "\n".join(
         [
             *lines,
             "",
             f"Its files are in {folder.resolve()}:",
             "  report.html            curves, and the predicted structure over the true one",
-            "  weights.safetensors    the averaged weights",
+            "  best.safetensors       the weights that validated best",
+            "  weights.safetensors    the last weights",
             "  checkpoints/last.ckpt  to continue from",
             "  metrics.jsonl          every logged number",
             "",

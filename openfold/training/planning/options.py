@@ -84,6 +84,9 @@ class RunOptions:
     profile: bool = False
     deterministic: bool = False
     rank_timeout: float = 1800.0
+    best_metric: str | None = None  # None is lddt_ca
+    keep_best_checkpoints: int | None = None
+    keep_last_checkpoints: int | None = None
 
     def steps_per_epoch(self, global_batch_size: int) -> int:
         return math.ceil(self.train_epoch_len / global_batch_size)

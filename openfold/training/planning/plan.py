@@ -12,11 +12,16 @@ from typing import Any
 
 from ml_collections import ConfigDict, FrozenConfigDict
 
-from openfold.config import Settings
+from openfold.config import Settings, recipe_settings
 from openfold.data.sources import DataSource, DataSources
 from openfold.errors import InputError, nearest
 from openfold.files import PathLike
 from openfold.notices import show_notices_unless_handled, speak_as_rank
+from openfold.settings.keys import leaves
+from openfold.settings.limits import check_size
+from openfold.settings.presets import preset_for
+from openfold.settings.repeats import unique_values
+from openfold.training.planning.idle import say_idle_flags, say_idle_settings
 from openfold.training.planning.options import RunOptions, Setup
 from openfold.training.planning.setup import resolve_setup
 from openfold.training.planning.start import Start, base_for, find_start, say_what_a_resume_ignores
@@ -25,18 +30,20 @@ from openfold.training.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_VALIDATION = "a validation set (--val_data_dir and --val_alignment_dir)"
+_VALIDATION = "a validation set (--val_filter_path, or --val_data_dir and --val_alignment_dir)"
 # Options that do nothing without another one.
 _DEPENDENT = {
     "--wandb": "experiment_name wandb_id wandb_project wandb_entity",
     "--early_stopping": "min_delta patience",
-    _VALIDATION: "val_check_interval num_sanity_val_steps checkpoint_best_val",
+    _VALIDATION: "val_check_interval num_sanity_val_steps checkpoint_best_val "
+    "best_metric keep_best_checkpoints",
 }
 _LEAST = {
     **dict.fromkeys(["seed", "max_steps", "min_delta", "checkpoint_every_n_minutes"], 0),
     **dict.fromkeys(["train_epoch_len", "max_epochs", "val_check_interval", "patience"], 1),
     **dict.fromkeys(["checkpoint_every_n_steps", "log_every_n_steps", "rank_timeout"], 1),
     **dict.fromkeys(["devices", "num_nodes", "accumulate_grad_batches", "memory_budget"], 1),
+    **dict.fromkeys(["global_batch_size", "keep_best_checkpoints", "keep_last_checkpoints"], 1),
     "num_sanity_val_steps": -1,
 }
 _FRACTIONAL = ("min_delta", "checkpoint_every_n_minutes", "rank_timeout", "memory_budget")
@@ -72,6 +79,7 @@ def plan_run(
     output_dir: PathLike,
     *,
     preset: str | None = None,
+    recipe: str | None = None,
     settings: Mapping[str, Any] | None = None,
     init_weights: PathLike | None = None,
     partial_weights: bool = False,
@@ -82,6 +90,7 @@ def plan_run(
     num_nodes: int | None = None,
     launcher: str | Placement = "auto",
     accumulate_grad_batches: int | None = None,
+    global_batch_size: int | None = None,
     deepspeed_config_path: PathLike | None = None,
     memory_budget: int | None = None,
     origins: Mapping[str, str] | None = None,
@@ -91,13 +100,18 @@ def plan_run(
     """Resolve a run as `openfold train` does. Most arguments are named after its flags.
 
     Args:
-        settings: Dotted keys of config.py, as for `--set`.
+        settings: Dotted keys of config.py, as for `--set`. They go before the recipe's.
         init_weights: Weights to start from at step 0, unless there is a checkpoint to resume.
         origins: For messages, how each of the settings was given.
         is_example: Put the bundled example's settings under these.
         options: The fields of `RunOptions`, such as `max_steps` and `seed`.
     """
     show_notices_unless_handled()
+    settings = unique_values(leaves(settings or {}))
+    if recipe is not None:
+        added = {k: v for k, v in recipe_settings(recipe).items() if k not in settings}
+        settings = added | settings
+        origins = dict.fromkeys(added, f"--recipe {recipe}") | dict(origins or {})
     data = data if isinstance(data, DataSources) else DataSources(data)
     options = {name: value for name, value in options.items() if value is not None}
     _check_options(options, has_validation=data.validation is not None)
@@ -108,10 +122,15 @@ def plan_run(
         devices=devices,
         num_nodes=num_nodes,
         accumulate_grad_batches=accumulate_grad_batches,
+        global_batch_size=global_batch_size,
         memory_budget=memory_budget,
     )
     if partial_weights and not init_weights:
         log.warning("--partial_weights has no effect without weights to start from.")
+    if init_weights and options.get("num_sanity_val_steps", 0) > 0:
+        log.warning("--num_sanity_val_steps has no effect: starting weights are validated in full.")
+    if trust_pickle and not init_weights:
+        log.warning("--trust_pickle has no effect without weights to start from.")
     placement = (
         launcher
         if isinstance(launcher, Placement)
@@ -120,13 +139,14 @@ def plan_run(
     speak_as_rank(placement.rank, setting_up=True)
     folder = RunFolder(Path(output_dir))
     start = find_start(folder, resume_from_ckpt, init_weights, partial_weights, trust_pickle)
-    base = base_for(start, preset, is_example)
+    base = base_for(start, preset_for(preset, settings), is_example)
     setup = resolve_setup(
         base.config,
-        settings or {},
+        settings,
         placement,
         accelerator=accelerator,
         accumulate_grad_batches=accumulate_grad_batches,
+        global_batch_size=global_batch_size,
         deepspeed_config_path=deepspeed_config_path,
         memory_budget=memory_budget and int(memory_budget),
         origins=origins,
@@ -138,7 +158,10 @@ def plan_run(
         say_what_a_resume_ignores(setup.config, base.baseline)
         options.setdefault("seed", start.checkpoint.state["run"]["seed"])
     frozen = dataclasses.replace(setup, config=FrozenConfigDict(setup.config))
-    return Plan(frozen, RunOptions(folder.root, **options), data, start, placement, base.baseline)
+    run_options = RunOptions(folder.root, **options)
+    say_idle_settings(setup, settings, data)
+    say_idle_flags(setup, run_options, data)
+    return Plan(frozen, run_options, data, start, placement, base.baseline)
 
 
 def _check_options(options: Mapping[str, Any], has_validation: bool) -> None:
@@ -149,7 +172,7 @@ def _check_options(options: Mapping[str, Any], has_validation: bool) -> None:
             "config.py, such as the batch size and the rate, go into `settings`."
         )
     if options.get("early_stopping") and not has_validation:
-        raise InputError(f"--early_stopping watches val/lddt_ca, so it needs {_VALIDATION}.")
+        raise InputError(f"--early_stopping watches --best_metric, so it needs {_VALIDATION}.")
     for needed, names in _DEPENDENT.items():
         if not (has_validation if needed == _VALIDATION else options.get(needed.lstrip("-"))):
             for name in filter(options.get, names.split()):
@@ -160,6 +183,7 @@ def _check_options(options: Mapping[str, Any], has_validation: bool) -> None:
 
 def _check_values(options: Mapping[str, Any], **others: Any) -> None:
     for name, value in {**options, **others}.items():
+        check_size(name, value, name)
         if name in _CHOICES and value not in _CHOICES[name]:
             raise InputError(f"{name} is {value!r}; it must be one of {', '.join(_CHOICES[name])}.")
         kinds = (int, float) if name in _FRACTIONAL else (int,)

@@ -11,8 +11,9 @@ from openfold.allowed import AUTO
 from openfold.config import settle_auto
 from openfold.errors import InputError
 from openfold.files import PathLike
-from openfold.settings.keys import flatten
+from openfold.settings.keys import leaves
 from openfold.settings.overrides import apply_overrides
+from openfold.settings.repeats import latest_values
 from openfold.training.planning.deepspeed_config import (
     BATCH_SIZE,
     DeepSpeedConfig,
@@ -39,14 +40,15 @@ def resolve_setup(
     memory_budget: int | None = None,
     origins: Mapping[str, str] | None = None,
     default_precision: str | None = None,
+    global_batch_size: int | None = None,
 ) -> Setup:
     """Put `settings` on `config`, and settle each "auto". `origins` says how each was given."""
-    settings = flatten(settings)
-    origins = {k: f"the setting {k}={v}" for k, v in settings.items()} | dict(origins or {})
+    settings = latest_values(leaves(settings))
     deepspeed = (
         read_deepspeed_config(Path(deepspeed_config_path)) if deepspeed_config_path else None
     )
     apply_overrides(config, settings)
+    origins = {k: f"the setting {k}={v}" for k, v in settings.items()} | dict(origins or {})
     if config[PRECISION] == AUTO:
         origins.pop(PRECISION, None)
     if deepspeed:
@@ -65,6 +67,14 @@ def resolve_setup(
     if deepspeed:
         accumulation = _accumulation(
             deepspeed, accumulation, config[BATCH_SIZE], placement.world_size
+        )
+    if global_batch_size:
+        accumulation = _for_global_batch(
+            global_batch_size,
+            config[BATCH_SIZE],
+            placement.world_size,
+            accumulate_grad_batches,
+            deepspeed,
         )
     return Setup(
         config,
@@ -102,6 +112,31 @@ def _apply_deepspeed(config: ConfigDict, file: DeepSpeedConfig, origins: Mapping
         raise InputError(f"{file.path}: {error}") from error
     for note in file.notes:
         log.info("%s", note)
+
+
+def _for_global_batch(
+    wanted: int, batch: int, ranks: int, flag: int | None, file: DeepSpeedConfig | None
+) -> int:
+    """The accumulation that gives `wanted` samples a step."""
+    accumulation, rest = divmod(wanted, batch * ranks)
+    if rest:
+        raise InputError(
+            f"--global_batch_size {wanted} is not a multiple of {ranks} rank(s) (--devices, "
+            f"--num_nodes) x --batch_size {batch}. Change the ranks or --batch_size."
+        )
+    conflict = None
+    if flag not in (None, accumulation):
+        conflict = f"--accumulate_grad_batches {flag}"
+    elif file and file.global_batch_size not in (None, wanted):
+        conflict = f"train_batch_size {file.global_batch_size} in {file.path}"
+    elif file and file.accumulation not in (None, 1, accumulation):  # templates ship with a 1
+        conflict = f"gradient_accumulation_steps {file.accumulation} in {file.path}"
+    if conflict:
+        raise InputError(
+            f"--global_batch_size {wanted} needs an accumulation of {accumulation} here, which "
+            f"conflicts with {conflict}. Remove one of the two."
+        )
+    return accumulation
 
 
 def _accumulation(file: DeepSpeedConfig, flag: int | None, batch: int, ranks: int) -> int | None:

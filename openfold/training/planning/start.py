@@ -1,7 +1,6 @@
 """What a run starts from, and the settings that follow from that."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +9,19 @@ from ml_collections import ConfigDict
 
 from openfold.allowed import AUTO
 from openfold.config import Settings, assign, model_config, settle_auto
+from openfold.errors import InputError
 from openfold.files import PathLike
 from openfold.settings import baseline
 from openfold.settings.keys import flatten
 from openfold.settings.overrides import apply_overrides
 from openfold.settings.storage import stored_settings
 from openfold.training.planning import example
+from openfold.training.ranks.cluster import is_requeued
 from openfold.training.storage.checkpoints import Checkpoint, newest_checkpoint, read_checkpoint
+from openfold.training.storage.origin import INIT_WEIGHTS, ORIGIN
 from openfold.training.storage.run_folder import RunFolder
 from openfold.weights.architecture import architecture_of
+from openfold.weights.identity import tensors_sha256
 from openfold.weights.loading import LoadedWeights, read_weights, settings_for
 
 log = logging.getLogger(__name__)
@@ -58,16 +61,38 @@ def find_start(
     partial_weights: bool,
     trust_pickle: bool,
 ) -> Start:
-    loaded = read_weights(weights, trust_pickle) if weights else None
     checkpoint = None
-    # SLURM runs a requeued job's command again as it was, and it is the same run.
-    if resume == "auto" or os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+    if resume == "auto" or is_requeued():
         checkpoint = newest_checkpoint(folder.checkpoints)
         if checkpoint is None:
             log.info("There is no checkpoint in %s yet.", folder.checkpoints)
     if checkpoint is None and resume and resume != "auto":
         checkpoint = read_checkpoint(Path(resume).expanduser())
+    if checkpoint and weights and not Path(weights).expanduser().exists():
+        log.warning("%s is not there, but the run goes on from its checkpoint.", weights)
+        weights = None
+    loaded = read_weights(weights, trust_pickle) if weights else None
+    if checkpoint and loaded:
+        _check_same_weights(checkpoint, loaded)
     return Start(checkpoint, loaded, partial_weights, trust_pickle)
+
+
+def _check_same_weights(checkpoint: Checkpoint, weights: LoadedWeights) -> None:
+    """A new experiment that was given an old folder must not pass the old run off as its own."""
+    origin = checkpoint.state.get(ORIGIN, {})
+    if INIT_WEIGHTS not in origin:
+        return
+    then = origin[INIT_WEIGHTS]
+    if then and then["tensors_sha256"] == tensors_sha256(weights.state_dict):
+        return
+    began = f"from other weights ({then['file']}, as it was then)" if then else "from scratch"
+    fact = f"The run of {checkpoint.path} started {began}, and not from {weights.source}."
+    if not is_requeued():
+        raise InputError(
+            f"{fact} Give another output folder to start from these, or leave them out to "
+            "continue that run."
+        )
+    log.warning("%s The requeued job goes on from its checkpoint.", fact)
 
 
 class Base(NamedTuple):
@@ -86,7 +111,7 @@ def base_for(start: Start, preset: str | None, is_example: bool = False) -> Base
     if preset is None and weights and not weights.config.preset.startswith("model_"):
         config = settings_for(weights, train=True, partial=start.partial_weights)
         if is_example:
-            apply_overrides(config, example.SETTINGS)
+            apply_overrides(config, example.settings())
     else:
         if preset is None and weights:
             config = _for_finetuning(weights)
@@ -94,7 +119,7 @@ def base_for(start: Start, preset: str | None, is_example: bool = False) -> Base
             name = preset or (example.PRESET if is_example else DEFAULT_PRESET)
             config = model_config(name, train=True)
         if is_example:
-            apply_overrides(config, example.SETTINGS)
+            apply_overrides(config, example.settings())
         if weights:
             config = settings_for(weights, config, train=True, partial=start.partial_weights)
     today = baseline.preset_today(config.preset) or baseline.preset_today(DEFAULT_PRESET)
@@ -126,7 +151,7 @@ def _resumed(checkpoint: Checkpoint, names_preset: bool, is_example: bool) -> Ba
         for key in architecture_of(config):  # a key may be linked to one of the network's
             assign(config, key, stored[key])
         if is_example:
-            apply_overrides(config, example.SETTINGS)
+            apply_overrides(config, example.settings(stored["optimizer.name"]))
     if then[PRECISION] == AUTO:  # it comes back as the default, below a DeepSpeed config's
         assign(config, PRECISION, AUTO)
     if then[CHECKPOINTING] == AUTO and config[CHECKPOINTING] == 1:

@@ -21,10 +21,14 @@ _MPI_VARIABLES = (
     ),
     ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-_TORCHRUN_VARIABLES = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+# The deepspeed launcher sets the same, but has its own name for the last.
+_TORCHRUN_VARIABLES = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
 _FIXES = {
     "slurm": "request --nodes={nodes} --ntasks-per-node={devices} and start the script with srun",
-    "torchrun": "pass --nnodes={nodes} --nproc-per-node={devices} to torchrun",
+    "torchrun": (
+        "pass --nnodes={nodes} --nproc-per-node={devices} to torchrun (to deepspeed: "
+        "--num_nodes {nodes} --num_gpus {devices})"
+    ),
     "mpi": "start {total} MPI processes, {devices} on each node",
 }
 
@@ -65,6 +69,11 @@ def find_placement(
     found = _from_slurm(env) if launcher == "slurm" else _from_ranks(launcher, env)
     _check_counts(found, devices or found.devices, num_nodes or found.num_nodes)
     return found
+
+
+def is_requeued() -> bool:
+    """SLURM runs a requeued job's command again as it was, and it is the same run."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
 def free_port() -> int:
@@ -137,7 +146,8 @@ def _from_ranks(launcher: str, env: Mapping[str, str]) -> Placement:
     choices = _MPI_VARIABLES if launcher == "mpi" else (_TORCHRUN_VARIABLES,)
     names = next((names for names in choices if names[0] in env), choices[0])
     tasks, rank, local_rank = (_number(env, name, launcher) for name in names[:3])
-    local = _number(env, names[3], launcher) if names[3] in env else tasks
+    size = next(filter(env.__contains__, names[3:]), None)
+    local = _number(env, size, launcher) if size else tasks
     nodes = max(tasks // max(local, 1), 1)
     devices = _ranks_per_node(tasks, nodes, uneven=local * nodes != tasks)
     meeting_point = _meeting_point(env, nodes, "", DEFAULT_PORT)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -48,6 +48,27 @@ class Ranks:
         items: list[Any] = [None] * self.world_size
         dist.all_gather_object(items, item)
         return items
+
+    def from_rank(self, source: int, item: T) -> T:
+        """That rank's item, on every rank."""
+        items = [item]
+        if self.world_size > 1:
+            dist.broadcast_object_list(items, source)
+        return items[0]
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """The first rank acts. Every rank gets its result, or its refusal."""
+        result: Any = None
+        refusal = None
+        if self.is_first:
+            try:
+                result = action()
+            except InputError as error:
+                refusal = error
+        result, message = self.collect((result, refusal and str(refusal)))[0]
+        if message is not None:
+            raise refusal or InputError(message)
+        return result
 
     def any(self, flag: bool) -> bool:
         if self.world_size == 1:
@@ -96,5 +117,8 @@ def joined(
             f"within {timeout_seconds:g} s (--rank_timeout). Continue with --resume_from_ckpt "
             f"auto. The cause: {str(error).splitlines()[0]}"
         ) from error
-    # Not after an error: closing a group waits for the very ranks that may be gone.
-    dist.destroy_process_group()
+    finally:
+        if placement.world_size == 1 and dist.is_initialized():
+            dist.destroy_process_group()
+    if placement.world_size > 1:  # not after an error: it would wait for ranks that may be gone
+        dist.destroy_process_group()

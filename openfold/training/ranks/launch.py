@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
+from openfold.data.loading.workers import describe_exit
 from openfold.errors import InputError
 from openfold.training.ranks.cluster import Placement, free_port
 from openfold.training.ranks.signals import STOP_SIGNALS, handling
 
-# After one rank has failed, the others get this long to finish what they are writing.
-GRACE_SECONDS = 15.0
+# After one rank has failed, the others get this long to notice it and to save.
+GRACE_SECONDS = 60.0
 _REPORTED_ERROR = 3
 _EXPLAINED_STATUSES = {0, _REPORTED_ERROR, *(128 + number for number in STOP_SIGNALS)}
 
@@ -61,7 +62,7 @@ def _await_ranks(ranks: Sequence[BaseProcess], errors: Connection) -> int:
         wait([errors, *(rank.sentinel for rank in running)], timeout=0.2)
         running = [rank for rank in ranks if rank.exitcode is None]
         messages = [
-            f"Rank {index} {_describe_exit(rank.exitcode)}, so the job is stopped."
+            f"Rank {index} {describe_exit(rank.exitcode)}, so the job is stopped."
             for index, rank in enumerate(ranks)
             if rank.exitcode is not None and rank.exitcode not in _EXPLAINED_STATUSES
         ]
@@ -72,13 +73,6 @@ def _await_ranks(ranks: Sequence[BaseProcess], errors: Connection) -> int:
     if failure:
         raise InputError(failure)
     return max(rank.exitcode or 0 for rank in ranks)
-
-
-def _describe_exit(status: int) -> str:
-    if status < 0:
-        hint = " (often the sign of a machine out of memory)" if -status == signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(-status).name}{hint}"
-    return f"ended with status {status}"
 
 
 def _run_rank(function: RankFunction, placement: Placement, report_error: Connection) -> None:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _PARTS = {"config", "run", "global_step", "state_dict", "ema", "adam", "loss_scaler", "progress"}
 _LOAD_ERRORS = (RuntimeError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
-_WEIGHTS_ONLY = "To start a new run from its weights, add --resume_model_weights_only."
+_WEIGHTS_ONLY = "To start a new run from its weights, give it as --init_weights."
 
 
 class DamagedCheckpoint(InputError):
@@ -113,6 +113,14 @@ def _by_age(folder: Path) -> list[Checkpoint]:
         except DamagedCheckpoint as error:
             log.warning("%s It is passed over.", error)
     return sorted(found, key=lambda c: (c.step, c.path.name == "last.ckpt"), reverse=True)
+
+
+def saved_step(path: Path, *, verify: bool = False) -> int:
+    """The step of the checkpoint at `path`, or -1 if there is none that opens."""
+    try:
+        return read_checkpoint(path, verify=verify).step
+    except InputError:
+        return -1
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:

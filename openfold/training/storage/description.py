@@ -2,11 +2,14 @@
 
 import dataclasses
 import logging
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, get_args
 
 from ml_collections import ConfigDict
 
-from openfold.data.sources import DataSources
+from openfold.data.loading.chain_set import ChainSet
+from openfold.data.loading.contents import PARTS, describe_contents
+from openfold.data.sources import DataSources, Kind
 from openfold.settings.baseline import listed
 from openfold.training.planning.options import RunOptions, Setup
 from openfold.training.storage.checkpoints import Checkpoint
@@ -34,13 +37,33 @@ def describe_run(setup: Setup, options: RunOptions, sources: DataSources) -> dic
     }
 
 
+def describe_data(sets: Mapping[Any, ChainSet], config: ConfigDict) -> dict[str, str]:
+    return {
+        f"{kind}.{part}": value
+        for kind, chains in sets.items()
+        for part, value in describe_contents(chains, config.data.common.use_templates).items()
+    }
+
+
 def list_changes(checkpoint: Checkpoint, config: ConfigDict, run: dict[str, Any]) -> None:
     log.info("Resuming from %s at step %d.", checkpoint.path, checkpoint.step)
     changes = checkpoint.changes(config, run)
+    contents = {
+        name: changes.pop(name)
+        for name in [*changes]
+        if name in {f"{kind}.{part}" for kind in get_args(Kind) for part in PARTS}
+    }
     if changes:
         log.warning("These settings differ from the checkpoint's:%s", listed(changes))
+    # Older checkpoints say nothing of their data, and a set that came or went is listed above.
+    if contents := {name: pair for name, pair in contents.items() if None not in pair}:
+        log.warning(
+            "The data differ from the checkpoint's, so the run does not go on as it would have:%s",
+            listed(contents),
+        )
     if "global_batch_size" in changes:
         log.warning(
             "With another global batch the run sees other samples than it would have. To keep "
-            "it, change --accumulate_grad_batches or --batch_size along with the ranks."
+            "it, give --global_batch_size %s.",
+            changes["global_batch_size"][0],
         )

@@ -1,4 +1,4 @@
-"""What a run tells its user: metrics.jsonl, optional loggers, the progress bar and the report."""
+"""What a run tells its user: metrics.jsonl, optional loggers, progress, summary and report."""
 
 import logging
 import time
@@ -13,10 +13,16 @@ from tqdm.contrib import DummyTqdmFile
 
 from openfold.errors import InputError
 from openfold.model.evoformer import EvoformerStack
+from openfold.reports.history import GrowingHistory
 from openfold.reports.run_page import write_run_report
+from openfold.reports.standing import SUMMARY_NAME, Standing, write_standing
 from openfold.training.module import AlphaFoldModule, StepCallback, StepResult
 from openfold.training.planning.options import RunOptions
+from openfold.training.selection.best_model import BestModel
+from openfold.training.selection.verdict import standing_of
 from openfold.training.storage.run_folder import MetricsFile, RunFolder
+from openfold.training.storage.weight_files import WeightFiles
+from openfold.training.storage.writing import dispensable
 from openfold.training.validation import Validator
 
 log = logging.getLogger(__name__)
@@ -33,13 +39,18 @@ class Journal(StepCallback):
         module: AlphaFoldModule,
         validator: Validator,
         loggers: Sequence[Logger] = (),
+        best: BestModel | None = None,
     ) -> None:
         self._folder, self._module, self._validator = folder, module, validator
+        self._best = best or BestModel(folder, module, WeightFiles(module, {}))
+        self._status = "running"
+        self._first_step_ended: tuple[int, float] | None = None
         self._writes = module.ranks.is_first
         self._file = MetricsFile(folder.metrics, module.progress.step) if self._writes else None
+        self._history = GrowingHistory(folder.metrics)
         self.loggers = [*loggers, *(_optional_loggers(module.options) if self._writes else [])]
         self._bar: tqdm | None = None
-        self._next_report = time.monotonic() + REPORT_EVERY_SECONDS
+        self._next_report = self._next_summary = time.monotonic() + REPORT_EVERY_SECONDS
         self._steps, self._seconds, self._wait_seconds = 0, 0.0, 0.0
 
     @contextmanager
@@ -61,6 +72,7 @@ class Journal(StepCallback):
                     yield
 
     def after_step(self, module: AlphaFoldModule, result: StepResult) -> None:
+        self._first_step_ended = self._first_step_ended or (module.progress.step, time.monotonic())
         self._steps += 1
         self._seconds += result.seconds
         self._wait_seconds += result.verdict.data_wait_seconds
@@ -73,6 +85,8 @@ class Journal(StepCallback):
             self._log_training(module, result)
             if time.monotonic() >= self._next_report and not module.is_over:
                 self.refresh_report()
+        if time.monotonic() >= self._next_summary:  # a run that is silent for long looks dead
+            self.write_summary()
 
     def _log_training(self, module: AlphaFoldModule, result: StepResult) -> None:
         progress, means = module.progress, module.since_last_log.take_means()
@@ -98,31 +112,61 @@ class Journal(StepCallback):
         if self._file is None:
             return
         step = self._module.progress.step
-        try:
+        with dispensable(self._file.path):
             self._file.write(step, metrics)
-        except OSError as error:  # a full disk may have room again before the next checkpoint
-            log.warning("Cannot write %s: %s.", self._file.path, error.strerror)
         for logger in self.loggers:
-            logger.log_metrics(dict(metrics), step)
-            logger.save()
+            with dispensable(_log_of(logger)):
+                logger.log_metrics(dict(metrics), step)
+                logger.save()
+
+    def standing(self) -> Standing:
+        """Whole only on the first rank."""
+        left = self._seconds_left() if self._status == "running" else None
+        validates = self._validator.loader is not None
+        return standing_of(self._module, self._best, self._status, left, validates)
+
+    def _seconds_left(self) -> float | None:
+        """At this job's pace, validations included, after its first step, which is slow."""
+        step = self._module.progress.step
+        first, since = self._first_step_ended or (step, 0.0)
+        if step == first:
+            return None
+        return (time.monotonic() - since) / (step - first) * (self._module.last_step - step)
+
+    def write_summary(self) -> None:
+        if self._writes:
+            with dispensable(self._folder.root / SUMMARY_NAME):
+                write_standing(self._folder.root, self.standing())
+        self._next_summary = time.monotonic() + REPORT_EVERY_SECONDS
+
+    def conclude(self, status: str) -> None:
+        """It asks nothing of the other ranks, which may be gone."""
+        self._status = status
+        self._best.write_what_is_owed()
+        self.refresh_report()
 
     def refresh_report(self) -> None:
         if not self._writes:
             return
+        self.write_summary()
         result, validator = self._module.result, self._validator
-        if validator.loader is None and result is not None and not self._module.stop_signal:
+        is_leaving = self._module.stop_signal or self._status == "failed"
+        if validator.loader is None and result is not None and not is_leaving:
             validator.score(result.data.micro_batches[0], show=True)
-        try:
-            write_run_report(
-                self._folder.root, **(vars(validator.showcase) if validator.showcase else {})
-            )
-        except OSError as error:
-            log.warning("Cannot write the report in %s: %s.", self._folder.root, error.strerror)
+        shown = vars(validator.showcase) if validator.showcase else {}
+        with dispensable(self._folder.root / "report.html"):
+            history = self._history.read()
+            write_run_report(self._folder.root, **shown, history=history, chains=validator.chains)
         self._next_report = time.monotonic() + REPORT_EVERY_SECONDS
 
     def close(self) -> None:
         for logger in self.loggers:
-            logger.finalize("success")
+            with dispensable(_log_of(logger)):
+                logger.finalize("success")
+
+
+def _log_of(logger: Logger) -> str:
+    return f"the files of {type(logger).__name__} in {logger.save_dir or 'its folder'}"
 
 
 class FirstStepDtypes(StepCallback):

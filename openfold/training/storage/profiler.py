@@ -16,6 +16,7 @@ from torch.profiler import profile, record_function
 from openfold.execution.layer import Observer
 from openfold.files import atomic_write
 from openfold.training.module import AlphaFoldModule, StepCallback, StepResult
+from openfold.training.storage.writing import dispensable
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +62,13 @@ class StepProfiler(StepCallback):
         if self._profile is None:
             return
         self._hooks.close()
-        self._folder.mkdir(exist_ok=True)
-        self._profile.export_chrome_trace(str(self._folder / "trace.json"))
         table = _table(_times(self._profile.events(), module.ranks.device.type == "cuda"))
-        with atomic_write(self._folder / "modules.txt") as stream:
-            stream.write(table + "\n")
-        log.info("%s\nThis table and the trace of the step are in %s.", table, self._folder)
+        log.info("%s", table)
+        with dispensable(f"the profile in {self._folder}"):
+            with atomic_write(self._folder / "modules.txt") as stream:
+                stream.write(table + "\n")
+            self._profile.export_chrome_trace(str(self._folder / "trace.json"))
+            log.info("This table and the trace of the step are in %s.", self._folder)
         self._profile = None
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from openfold.data.catalog.build import build_catalog
+from openfold.data.featurize import featurize
 from openfold.data.sources import DataSource
 from openfold.errors import InputError
 from tests.data.sample_files import (
@@ -55,8 +56,10 @@ def files_for_folders(source):
 
 def with_clutter(source):
     for folder in (source.structure_dir, source.alignment_dir, source.alignment_dir / "1abc_A"):
-        for name in ("README.txt", ".DS_Store", "._hits.a3m", "._1abc.cif"):
+        for name in (".DS_Store", "._hits.a3m", "._1abc.cif"):
             write(folder / name, b"\0\5\26\7")
+    for folder in (source.structure_dir, source.alignment_dir):
+        write(folder / "README.txt", b"\0\5\26\7")
     return source
 
 
@@ -133,11 +136,31 @@ def test_layouts_agree(tmp_path, rearrange):
 def test_distillation_set_as_downloaded(tmp_path, place, scale):
     write(tmp_path / place, pdb({"A": SEQUENCE}, lambda residue: (41 + residue) * scale))
     write(tmp_path / "A0A1/a3m/uniclust30.a3m", a3m(SEQUENCE, *mutants(SEQUENCE, 30)))
-    config = settings(train__max_distillation_msa_clusters=7)
+    config = settings(train__max_distillation_msa_clusters=7, train__block_delete_msa=False)
     chain = load_all(DataSource("distillation", tmp_path, tmp_path), config)["A0A1"]
     assert chain.is_distillation
     assert chain.structure.mask.any(axis=1).tolist() == [False] * 10 + [True] * 30
-    assert (len(chain.msa), chain.resolution) == (7, 0)
+    assert chain.resolution == 0
+    seen = set()
+    for seed in range(60):
+        rows = featurize([chain], config, "train", seed, passes=2).arrays["msa_tokens"]
+        assert len(rows) <= 7
+        seen |= {row.tobytes() for row in rows}
+    assert seen == {row.tobytes() for row in chain.msa.tokens} and len(seen) == 31
+
+
+def test_files_that_are_not_used_are_named_and_change_nothing_else(tmp_path):
+    source = make_set(tmp_path, ENTRIES)
+    expected = load_all(source)
+    write(source.structure_dir / "3xyz.mmtf", b"\0\5")
+    write(source.alignment_dir / "1abc_A/README.txt", b"\0\5")
+    write(source.alignment_dir / "1abc_A/query.fasta", a3m(expected["1abc_A"].sequence))
+    write(source.alignment_dir / "1abc_A/unaligned.fasta", a3m(SEQUENCE, OTHER))
+    chains = load_all(source)
+    unaligned, readme = chains["1abc_A"].notes
+    assert "not used" in unaligned and "unaligned.fasta" in unaligned and "README.txt" in readme
+    assert_same_chains(chains | {"1abc_A": replace(chains["1abc_A"], notes=())}, expected)
+    assert "not read: 3xyz.mmtf" in build_catalog(source, settings()).summary()
 
 
 def test_a_database_shorter_than_its_index(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import stat
 import tarfile
 import zipfile
 
@@ -30,6 +31,19 @@ def tar(members, mode="w:gz"):
             header.size = len(content)
             archive.addfile(header, io.BytesIO(content))
     return buffer.getvalue()
+
+
+def link(name, target, kind=tarfile.SYMTYPE):
+    header = tarfile.TarInfo(name)
+    header.type, header.linkname = kind, target
+    return header
+
+
+def zip_link(name):
+    """Its content is its target."""
+    header = zipfile.ZipInfo(name)
+    header.external_attr = (stat.S_IFLNK | 0o777) << 16
+    return header
 
 
 def zipped(members):

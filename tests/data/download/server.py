@@ -13,7 +13,8 @@ PAGE_SIZE = 4
 class Server:
     """`faults[path]` lists what the next GETs of a path meet: a status, "drop", "cut", "corrupt".
 
-    `routes[path]` is a function from a request's form to its reply.
+    A status may come with headers, as `(429, {...})`. `routes[path]` is a function from a
+    request's form to its reply, or to a status and a reply.
     """
 
     def __init__(self):
@@ -23,9 +24,10 @@ class Server:
         self.headers = defaultdict(dict)
         self.sent = Counter()
         self.requests = []
+        self.agents = set()
         self.redirects = False
         self.honours_ranges = True
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http = _Listener(("127.0.0.1", 0), _Handler)
         self._http.owner = self
         self.url = f"http://127.0.0.1:{self._http.server_port}"
 
@@ -58,6 +60,10 @@ def md5(content):
     return hashlib.md5(content).hexdigest()
 
 
+class _Listener(ThreadingHTTPServer):
+    request_queue_size = 64  # A connection that finds the queue full waits for a second.
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -68,14 +74,18 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(302, b"", {"Location": f"/moved{self.path}"})
         path, query = unquote(target.path).removeprefix("/moved"), parse_qs(target.query)
         server.requests.append((self.command, path))
+        server.agents.add(self.headers["User-Agent"])
+        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         fault = server.faults[path].pop(0) if self.command != "HEAD" and server.faults[path] else ""
         if fault == "drop":
             return None
         if isinstance(fault, int):
             return self._reply(fault, b"no")
+        if isinstance(fault, tuple):
+            return self._reply(fault[0], b'{"status": "RATELIMIT"}', fault[1])
         if path in server.routes:
-            form = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-            return self._reply(200, server.routes[path](parse_qs(form)))
+            reply = server.routes[path](form)
+            return self._reply(*(reply if isinstance(reply, tuple) else (200, reply)))
         if "list-type" in query:
             return self._reply(200, server.listing(path, query))
         if path not in server.files:
@@ -101,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self._reply(status, body, headers)
 
     def _reply(self, status, body, headers=()):
-        self.send_response(status)
+        self.send_response_only(status)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, value)
         self.end_headers()

@@ -2,7 +2,7 @@ import fcntl
 import gzip
 import json
 import os
-import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,36 +13,14 @@ import pytest
 from openfold.cli.main import main
 from openfold.data.download import archives, plan
 from openfold.resources import EXAMPLE_DIR
-from tests.data.download.public_data import BUCKET, CAMEO_LIST, tar, training_files
+from tests.data.download.public_data import BUCKET, CAMEO_LIST, link, tar
+from tests.data.download.results import names, printed_command
 from tests.support import MICRO_OVERRIDES, REPOSITORY
 
 MSA = f"{BUCKET}/pdb/2hhb_A/a3m/uniref90_hits.a3m"
+CLUSTERS = "/clusters/clusters-by-entity-40.txt"
+UNICLUST = "uniclust30_2018_08/uniclust30_2018_08"
 ZIP = f"{BUCKET}/pdb_mmcif.zip"
-
-
-@pytest.fixture(scope="module")
-def public_files():
-    return training_files()
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "my data"
-
-
-@pytest.fixture
-def download(server, public_files, root, capsys):
-    """Runs the command with every source pointed at the local server."""
-    server.files = dict(public_files)
-
-    def run(*flags, status=0):
-        arguments = [str(root), "--mirror", server.url, "--retries", "2", *map(str, flags)]
-        returned = main(["download", *arguments])
-        output = capsys.readouterr()
-        assert returned == status, output.err
-        return output.err if status else output.out
-
-    return run
 
 
 @pytest.fixture
@@ -52,15 +30,6 @@ def chain_list(tmp_path):
         return "--chains", tmp_path / "chains.txt"
 
     return write
-
-
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
-
-
-def printed_command(output, heading):
-    command = output.partition(heading)[2].strip().split("\n\n")[0]
-    return shlex.split(command.replace("\\\n", ""))[1:]
 
 
 def test_everything_arrives_from_an_unreliable_server_and_only_once(server, download, root):
@@ -84,7 +53,7 @@ def test_everything_arrives_from_an_unreliable_server_and_only_once(server, down
 
 def test_a_failed_run_names_the_cause_and_the_next_fetches_only_the_rest(server, download, root):
     server.faults[MSA] = [404]
-    server.faults[CAMEO_LIST] = [503] * 3
+    server.faults[CLUSTERS] = [503] * 3
     error = download(status=1)
     assert f"{MSA}: HTTP 404" in error
     assert "gave up after 3 tries: HTTP 503" in error
@@ -193,6 +162,65 @@ def test_weights_and_databases_are_unpacked_where_the_printed_flags_point(server
     server.requests.clear()
     download(*parts)
     assert server.requests == [("GET", f"{BUCKET}/")]
+
+
+def serve_uniclust30(server, links):
+    members = {f"{UNICLUST}_{kind}.ffdata": kind.encode() for kind in ("a3m", "hhm")}
+    members |= {link(f"{UNICLUST}_{name}", target): b"" for name, target in links.items()}
+    archive = archives.DATABASES["uniclust30"]
+    server.files[f"/{archive.source}/{archive.paths[0]}"] = tar(members)
+
+
+def test_uniclust30_is_unpacked_with_its_two_links(server, download, root):
+    kinds = ("a3m", "hhm")
+    serve_uniclust30(server, {f"{x}_db": f"uniclust30_2018_08_{x}.ffdata" for x in kinds})
+    prefix = printed_command(download("--parts", "uniclust30"), "your own sequences:")[-1]
+    assert prefix == f"{root}/uniclust30/{UNICLUST}"
+    assert [Path(f"{prefix}_{kind}_db").read_text() for kind in kinds] == list(kinds)
+
+
+def test_a_half_unpacked_database_never_counts_as_whole(server, download, root):
+    serve_uniclust30(server, {})
+    download("--parts", "uniclust30")
+    shutil.rmtree(root / "uniclust30")
+    serve_uniclust30(server, {"a3m_db": "../../outside"})
+    for _ in range(2):
+        assert "leads out of it" in download("--parts", "uniclust30", status=1)
+        assert "--uniclust30_database_path" not in download.last.out
+
+
+@pytest.mark.parametrize(
+    ("lost", "left_out"),
+    [
+        (CLUSTERS, ["--cluster_file"]),
+        ("/wwpdb/data/status/obsolete.dat", ["--obsolete_pdbs_file_path"]),
+        (f"{BUCKET}/data_caches/mmcif_cache.json", ["--template_release_dates_cache_path"]),
+        (
+            "/pdb_snapshot/data/structures/divided/mmCIF/va/9val.cif.gz",
+            ["--train_filter_path", "--val_data_dir", "--val_alignment_dir"],
+        ),
+    ],
+    ids=["clusters", "obsolete", "cache", "cameo"],
+)
+def test_a_whole_training_set_gets_its_command_whatever_else_fails(
+    server, download, lost, left_out
+):
+    server.faults[lost] = [403]
+    download(status=1)
+    first = printed_command(download.last.out, "To train:")
+    assert "Everything is in" not in download.last.out
+    whole = printed_command(download(), "To train:")
+    assert first[:6] == whole[:6]
+    assert [word for word in whole if word.startswith("--") and word not in first] == left_out
+
+
+@pytest.mark.parametrize("lost", [MSA, ZIP], ids=["alignment", "structures"])
+def test_a_training_set_with_a_hole_gets_no_command_until_it_is_mended(server, download, lost):
+    server.faults[lost] = [403]
+    download(status=1)
+    assert "To train:" not in download.last.out
+    assert "To train:" not in download("--parts", "clusters")
+    assert "To train:" in download()
 
 
 def add_distillation_set(server):

@@ -141,6 +141,15 @@ def test_a_bad_listing_is_explained(server, page, cause):
         list_bucket(Client(), (server.url,), "pdb/")
 
 
+def test_a_listing_of_too_many_pages_is_refused(server, monkeypatch):
+    monkeypatch.setattr("openfold.data.download.listing._MAX_PAGES", 2)
+    server.files = {f"/pdb/{number}": b"" for number in range(2 * PAGE_SIZE)}
+    assert len(list_bucket(Client(), (server.url,), "pdb/")) == 2 * PAGE_SIZE
+    server.files["/pdb/more"] = b""
+    with pytest.raises(InputError, match="the listing of pdb/ has over 2 pages"):
+        list_bucket(Client(), (server.url,), "pdb/")
+
+
 def test_mirrors_replace_one_source_or_all(server):
     url = server.url
     mirrors = Mirrors([f"{url}/all/", f"wwpdb={url}/one", f"wwpdb={url}/two"])
@@ -152,3 +161,34 @@ def test_mirrors_replace_one_source_or_all(server):
     with pytest.raises(InputError, match="not an http"):
         Mirrors(["/data/mirror"])
     assert all(base.startswith("https://") for bases in PUBLIC_SOURCES.values() for base in bases)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Retry-After": "200"},
+        {"Retry-After": "Mon, 03 Jan 2022 10:03:20 GMT", "Date": "Mon, 03 Jan 2022 10:00:00 GMT"},
+    ],
+    ids=["seconds", "date"],
+)
+def test_retry_after_is_obeyed_and_costs_no_retries(server, file, waits, status, headers):
+    server.faults["/a"] = [(status, headers)] * 5
+    fetch(Client(retries=1), file)
+    assert waits == [200] * 5
+    assert file.path.read_bytes() == CONTENT
+
+
+def test_a_limit_that_outlasts_our_patience_is_not_waited_for_again(server, file, waits):
+    client = Client()
+    server.faults["/a"] = [429] * 99
+    for _ in range(2):
+        with pytest.raises(InputError, match="still limits our requests"):
+            fetch(client, file)
+        assert 3600 - 120 < sum(waits) <= 3600
+
+
+def test_a_reply_that_is_held_in_memory_has_a_limit(server):
+    server.routes["/"] = lambda _: bytes((16 << 20) + 1)
+    with pytest.raises(InputError, match="the reply is over 16,777,216 bytes"):
+        list_bucket(Client(), (server.url,), "pdb/")

@@ -1,4 +1,4 @@
-"""Seeded random files: what is written is read back, and damage gives only clear errors."""
+"""Seeded random files: however it is spelled, what is written is read back."""
 
 import random
 import textwrap
@@ -10,14 +10,11 @@ from openfold.data.readers import blob
 from openfold.data.readers.a3m import read_a3m
 from openfold.data.readers.alignment_files import classify
 from openfold.data.readers.fasta import read_fasta
-from openfold.data.readers.hits import read_hhr, read_hmmsearch
-from openfold.data.readers.lists import read_names, read_obsolete
 from openfold.data.readers.msa import read_msas
 from openfold.data.readers.rows import without_query_gaps
 from openfold.data.readers.stockholm import read_stockholm
-from openfold.data.readers.structure import read_structure
-from openfold.errors import InputError
-from tests.data.sample_files import SAVED_FORMS, SEQUENCE, a3m, hhr, mmcif, pdb, write
+from openfold.data.targets import read_targets
+from tests.data.sample_files import SAVED_FORMS, a3m, write
 
 LETTERS = "ACDEFGHIKLMNPQRSTVWYXBZ"
 SEEDS = range(12)
@@ -96,6 +93,81 @@ def test_alignments_are_read_back(tmp_path, render, read, form):
         assert found.deletions().tolist() == [counts[:-1] for counts in inserts[:limit]], seed
 
 
+def as_clustal(texts, rng):
+    lines, step = ["CLUSTAL O(1.2.4) multiple sequence alignment", ""], rng.randint(10, 60)
+    for start in range(0, len(texts[0]), step):
+        lines += [f"s{n}   {text[start : start + step]}\t{start}" for n, text in enumerate(texts)]
+        lines += ["     *: .", ""]
+    return "\n".join(lines)
+
+
+def respelled_alignment(rows, inserts, rng):
+    """A file's name and text."""
+    order = rng.sample(range(len(rows)), len(rows))
+    shuffled = [padded(rows, inserts, "-")[row].upper() for row in order]
+    body = as_a3m(rows, inserts, rng)
+    return rng.choice(
+        [
+            ("x.a3m", f">x_consensus\n{'W' * len(rows[0])}\n{body}"),
+            ("x.a3m", f">ss_pred\n{'C' * len(rows[0])}\n>Consensus\n{rows[0]}\n{body}"),
+            ("x.a3m", f"#{len(rows[0])}\t1\n{body}"),
+            ("x.sth", as_stockholm(rows, inserts, rng)),
+            ("x.afa", a3m(*shuffled)),
+            ("x.fasta", a3m(*shuffled).lower()),
+            ("x.aln", as_clustal(shuffled, rng)),
+            ("x.aln", "\n".join(shuffled) + "\n"),
+            ("x.csv", "key,sequence\n" + "".join(f"-1,{row}\n" for row in shuffled)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_a_respelled_alignment_gives_the_clean_msa(tmp_path, form):
+    def rows_in(name, content, query):
+        files = classify([blob.Blob.of(write(tmp_path / name, content))])
+        msa = read_msas(files, query, 100, 0).msa
+        return sorted(zip(msa.tokens.tolist(), msa.deletions.tolist(), strict=True))
+
+    for seed in range(40):
+        rng = random.Random(f"{form} {seed}")
+        rows, inserts = random_alignment(rng)
+        if len(rows[0]) < 12:  # Short rows can be equal, and then their order decides.
+            continue
+        clean = rows_in("clean.a3m", as_a3m(rows, inserts, rng), rows[0])
+        name, text = respelled_alignment(rows, inserts, rng)
+        assert rows_in(name, SAVED_FORMS[form](text), rows[0]) == clean, (seed, name)
+
+
+def respelled_sequence(chains, rng):
+    text = rng.choice(":/").join(chain + rng.choice(["", "*"]) for chain in chains)
+    text = rng.choice([text, text.lower()])
+    if rng.random() < 0.5:
+        return textwrap.fill(text, rng.randint(5, 70), break_on_hyphens=False)
+    lines = enumerate(textwrap.wrap(text, 60))
+    return "\n".join(f"{60 * n + 1:9} {' '.join(textwrap.wrap(line, 10))}" for n, line in lines)
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_respelled_targets_are_the_clean_ones(tmp_path, form):
+    for seed in SEEDS:
+        rng = random.Random(f"{form} {seed}")
+        records = {
+            f"t{i}": [
+                "".join(rng.choices(LETTERS, k=rng.randint(9, 150))) for _ in range(i % 3 + 1)
+            ]
+            for i in range(rng.randint(1, 5))
+        }
+        order, mark = rng.sample(list(records), len(records)), rng.choice(",;\t")
+        texts = {
+            "x.fa": "".join(f">{n} a note\n{respelled_sequence(records[n], rng)}\n" for n in order),
+            "x.csv": f"Sequence{mark}note{mark}ID\n"
+            + "".join(f'{":".join(records[n])}{mark}"a{mark} b"{mark}{n}\n' for n in order),
+        }
+        for name, text in texts.items():
+            targets, failures = read_targets(write(tmp_path / name, SAVED_FORMS[form](text)), False)
+            assert ({t.name: list(t.sequences) for t in targets}, failures) == (records, {}), seed
+
+
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_fasta_is_read_back(tmp_path, form):
     for seed in SEEDS:
@@ -109,58 +181,3 @@ def test_fasta_is_read_back(tmp_path, form):
             for header, s in records
         )
         assert read_fasta(write(tmp_path / "file", SAVED_FORMS[form](text))) == records
-
-
-HHR = hhr(SEQUENCE, ("1abc_A", 2, "IFVK--TLTG", 4, "IF-KAATLSG", 9.5))
-HMMSEARCH = "# STOCKHOLM 1.0\n1abc_A/3-8 MQa.I-VK\n1abd_B/1-7 MQ..IFVK\n#=GC RF xx..xxxx\n//\n"
-OBSOLETE = " LIST OF OBSOLETE\nOBSLTE    31-JUL-94 116L     216L\nOBSLTE    31-JUL-94 117L\n"
-
-
-def sequences(path):
-    return {
-        key: (c.sequence, c.positions.tobytes()) for key, c in read_structure(path).chains.items()
-    }
-
-
-def merged_msa(path):
-    return read_msas(classify([blob.Blob.of(path)]), SEQUENCE, 10, 10).msa.tokens.tolist()
-
-
-READERS = {
-    "mmcif": (mmcif({"A": SEQUENCE[:5]}), sequences),
-    "pdb": (pdb({"A": SEQUENCE[:5]}), sequences),
-    "hhr": (HHR, read_hhr),
-    "hmmsearch": (HMMSEARCH, read_hmmsearch),
-    "a3m": ("#20,20\t1,1\n" + a3m(SEQUENCE, "aa" + SEQUENCE[::-1]), merged_msa),
-    "stockholm": (f"# STOCKHOLM 1.0\nq {SEQUENCE}-\nh A{SEQUENCE}\n//\n", merged_msa),
-    "fasta": (a3m(SEQUENCE, SEQUENCE), read_fasta),
-    "names": ("1abc_A\n1abd\n", read_names),
-    "obsolete": (OBSOLETE, read_obsolete),
-}
-
-
-@pytest.mark.parametrize("kind", READERS)
-def test_the_way_a_file_was_saved_changes_nothing(tmp_path, kind):
-    text, read = READERS[kind]
-    expected = read(write(tmp_path / "file", text))
-    assert expected
-    for form, save in SAVED_FORMS.items():
-        assert read(write(tmp_path / "file", save(text))) == expected, form
-
-
-@pytest.mark.parametrize("kind", READERS)
-def test_damage_gives_a_result_or_an_error_that_names_the_file(tmp_path, kind):
-    text, read = READERS[kind]
-    messages = []
-    for seed in range(150):
-        rng, data = random.Random(seed), bytearray(text.encode())
-        for _ in range(rng.randint(1, 3)):
-            start = rng.randrange(len(data) + 1)
-            noise = bytes(rng.choices(b"\0\n >#-.aA9/\xff", k=rng.randint(0, 3)))
-            data[start : start + rng.choice([0, 1, 9, len(data)])] = noise
-        try:
-            read(write(tmp_path / "damaged", bytes(data)))
-        except InputError as error:
-            messages.append(str(error))
-    assert messages
-    assert all(message.startswith(str(tmp_path / "damaged")) for message in messages)

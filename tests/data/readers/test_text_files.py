@@ -1,10 +1,11 @@
 import pytest
 
-from openfold.data.readers.fasta import read_fasta
+from openfold.data.readers.fasta import read_fasta, read_sequence_table
 from openfold.data.readers.hits import read_hhr, read_hmmsearch
 from openfold.data.readers.lists import read_names, read_obsolete
+from openfold.data.readers.structure import read_structure
 from openfold.errors import InputError
-from tests.data.sample_files import SEQUENCE, hhr, write
+from tests.data.sample_files import SEQUENCE, hhr, pdb, write
 
 HHR = hhr(SEQUENCE, ("1abc_A", 2, "IFVK--TLTG", 4, "IF-KAATLSG", 9.5))
 
@@ -74,3 +75,20 @@ def test_hmmsearch_keeps_protein_hits(tmp_path, text):
 def test_errors_give_file_line_and_cause(tmp_path, read, text, message):
     with pytest.raises(InputError, match=f"typed.*{message}"):
         read(write(tmp_path / "typed", text))
+
+
+@pytest.mark.parametrize(
+    "form", ["Details,,Values\n{}", "Chains, as of May\n{}", "```csv\n{}```\n"]
+)
+def test_what_surrounds_a_table_is_not_read_as_its_rows(tmp_path, form):
+    names = write(tmp_path / "x.csv", form.format("pdb,chain,length\n1ubq,A,76\n"))
+    assert read_names(names) == ["1ubq_A"]
+    targets = write(tmp_path / "y.csv", form.format("id,sequence,note\nq,MKVLA,x\n"))
+    assert read_sequence_table(targets) == [("q", "MKVLA")]
+
+
+def test_a_pdb_file_may_be_pasted_from_a_web_page(tmp_path):
+    text = pdb({"A": "MQIFV"})
+    clean = read_structure(write(tmp_path / "a.pdb", text)).chains["A"]
+    pasted = read_structure(write(tmp_path / "b.pdb", text.replace(" ", "\xa0"))).chains["A"]
+    assert (pasted.sequence, pasted.positions.tolist()) == ("MQIFV", clean.positions.tolist())

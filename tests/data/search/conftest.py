@@ -4,7 +4,7 @@ import pytest
 
 from openfold.data.search.rows import Row, read_a3m, write_a3m
 from openfold.resources import EXAMPLE_DIR
-from tests.data.download.conftest import server  # noqa: F401
+from tests.data.download.conftest import server, waits  # noqa: F401
 
 
 @pytest.fixture(scope="session")

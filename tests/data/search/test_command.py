@@ -12,6 +12,7 @@ from openfold.data.search.pipeline import SearchOptions, align_chains
 from openfold.data.store import load_target
 from openfold.errors import InputError
 from openfold.resources import EXAMPLE_DIR
+from tests.data.sample_files import pdb, write
 from tests.support import REPOSITORY, micro_config
 
 
@@ -162,3 +163,15 @@ def test_the_script_writes_alignments_that_pair_a_complex(out, database, haemogl
     alpha, beta = load_target(haemoglobin, out, None, config)
     assert len(alpha.msa.tokens) > 20
     assert len(set(alpha.pairing_msa.species) & set(beta.pairing_msa.species) - {0}) > 5
+
+
+def test_a_single_file_is_a_structure_under_any_extension_that_a_folder_takes(tmp_path):
+    path = write(tmp_path / "1abc.pdb1", pdb({"A": "MKVLHEG"}))
+    assert read_chains(path) == read_chains(tmp_path) == ([("1abc_A", "MKVLHEG")], [])
+
+
+def test_a_fasta_file_may_hold_more_records_than_any_complex_has_chains(tmp_path):
+    chains = [(f"s{number}", "MKVLHEG") for number in range(6000)]
+    path = write(tmp_path / "all.fasta", "".join(f">{name}\n{text}\n" for name, text in chains))
+    found, failures = read_chains(path)
+    assert (sorted(found), failures) == (sorted(chains), [])

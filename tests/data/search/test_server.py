@@ -67,3 +67,17 @@ def test_a_failure_is_explained(align, server, tmp_path, status, result, cause):
     with pytest.raises(InputError, match=cause):
         align(status)
     assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [
+        ("server._MAX_ALIGNMENT_BYTES", "it is over the limit of 10 bytes"),
+        ("rows.MAX_ROW_BYTES", "a row is over the limit of 10 bytes"),
+    ],
+)
+def test_an_alignment_over_a_limit_is_refused(align, tmp_path, monkeypatch, limit, cause):
+    monkeypatch.setattr(f"openfold.data.search.{limit}", 10)
+    with pytest.raises(InputError, match=cause):
+        align(*["COMPLETE"] * 3)  # the batch, then each sequence alone
+    assert not list(tmp_path.glob("*/*"))

@@ -1,4 +1,6 @@
 import csv
+import hashlib
+import json
 import shutil
 import subprocess
 import sys
@@ -16,7 +18,8 @@ from tests.support import REPOSITORY, micro_config, randomize_
 
 def evaluate(folder, **flags):
     flags = {"output_dir": folder / "out"} | flags
-    return run_command("evaluate", [f"--{name}={value}" for name, value in flags.items()])
+    lists = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+    return run_command("evaluate", [str(w) for name in lists for w in (f"--{name}", *lists[name])])
 
 
 def table(folder, name):
@@ -28,7 +31,7 @@ def table(folder, name):
 def fragments(tmp_path):
     """Six true structures, each with an old prediction and a worse new one; t3 lost most."""
     for i in range(6):
-        true = part(haemoglobin()[0], slice(20 * i, 20 * i + 30))
+        true = part(haemoglobin()[0], slice(22 * i, 22 * i + 26))
         save([true], tmp_path / "true" / f"t{i}.cif")
         save([warped(true, 0.3, i)], tmp_path / "old" / f"t{i}_A_model_1.pdb")
         save([warped(true, 3 if i == 3 else 0.5, i)], tmp_path / "new" / "deep" / f"T{i}.pdb")
@@ -40,7 +43,8 @@ def test_a_regression_cannot_pass_unseen(fragments, capsys):
     new, old, true = (fragments / name for name in ("new", "old", "true"))
     assert evaluate(fragments, predictions=new, baseline=old, structures=true) == 0
     said = capsys.readouterr().out
-    assert said.splitlines()[1].endswith("WORSE")
+    assert said.splitlines()[4].endswith("WORSE")
+    assert said.splitlines()[-1].startswith("new is WORSE than old: lDDT-Cα went from")
     assert said.split("lost most lddt_ca:\n")[1].splitlines()[0].endswith("t3_A")
 
     chains, lddt = table(fragments, "chains"), table(fragments, "comparison")[0]
@@ -57,7 +61,43 @@ def test_a_regression_cannot_pass_unseen(fragments, capsys):
     assert evaluate(fragments, predictions=new, structures=true) == 0
     assert table(fragments, "summary")[0]["mean"] == pytest.approx(now.mean(), abs=2e-4)
     left = sorted(path.name for path in (fragments / "out").iterdir())
-    assert left == ["chains.csv", "scores.png", "summary.csv"]
+    assert left == ["chains.csv", "evaluation.json", "scores.png", "summary.csv"]
+
+
+@pytest.mark.slow
+def test_several_sets_are_compared_with_the_first_over_a_files_clusters(fragments, capsys, caplog):
+    (clusters := fragments / "clusters.txt").write_text("t0_A T1_A 9xyz_B\nt2_A t3_A\nt4_A\n")
+    (fragments / "broken").mkdir()
+    (fragments / "broken/t0.pdb").write_text("garbage")
+    sets = [fragments / name for name in ("old", "broken", "new", "true")]
+    assert evaluate(fragments, predictions=sets, structures=sets[-1], cluster_file=clusters) == 1
+    said = capsys.readouterr()
+    assert f"nothing of {sets[1]} could be scored" in said.err
+    assert (
+        "lacks 1 of the scored chains, which are clustered by sequence: t5_A"
+        in caplog.text + said.err
+    )
+    assert said.out.splitlines()[-1].startswith("No verdict on true against old")
+    assert said.out.endswith("on 6 chains in 4 clusters, and a verdict takes 6.\n")
+    lddt = [row for row in table(fragments, "comparison") if row["metric"] == "lddt_ca"]
+    assert [(r["source"], r["difference"] > 0, r["low"], r["verdict"]) for r in lddt] == [
+        ("new", False, "", "too few to tell"),
+        ("true", True, "", "too few to tell"),
+    ]
+    of = {row["target"]: row["cluster"] for row in table(fragments, "differences")}
+    assert [of[f"t{i}"] for i in range(6)] == [0, 0, 1, 1, 2, 3]
+
+
+def test_a_cluster_file_may_list_entities(tmp_path):
+    from openfold.inference.evaluation.clusters import ClusterFile
+
+    model = save(haemoglobin(), tmp_path / "2hhb.cif")
+    scores = evaluate_files(model, EXAMPLE_DIR / "mmcif").scores
+    for text, count in (("2HHB_1 2HHB_2\n", 1), ("2HHB_1\n2HHB_2\n", 2)):
+        (path := tmp_path / "clusters.txt").write_text(text)
+        assert (
+            len({*ClusterFile(path, EXAMPLE_DIR / "mmcif").clusters_of(scores).values()}) == count
+        )
 
 
 def test_a_frozen_list_is_scored_whole_or_fails(fragments, capsys):
@@ -122,6 +162,8 @@ def test_names_stay_text_and_repeats_count_once(tmp_path):
         ({"predictions": "absent"}, "absent: no such file or folder"),
         ({"predictions": "."}, "holds no .pdb or .cif files"),
         ({"predictions": ".", "baseline": "absent"}, "--baseline absent: no such"),
+        ({"weights": [".", "absent"], "alignments": "none"}, "--weights absent: no such"),
+        ({"predictions": ".", "cluster_file": "c"}, "--cluster_file acts only in a comparison"),
     ],
 )
 def test_bad_arguments_are_explained(tmp_path, monkeypatch, capsys, flags, message):
@@ -141,11 +183,13 @@ def test_the_script_scores_a_complex(tmp_path):
     assert (row["chains"], row["residues"], row["dockq"], row["tm_score"]) == ("A+B", 287, 1, 1)
 
 
-def seeded_weights(path, seed, multimer=False):
+def seeded_weights(path, seed, multimer=False, recycles=0):
     from openfold.model.model import AlphaFold
     from openfold.weights.saving import save_weights
 
-    config = micro_config(multimer, train=False, overrides={"data.common.max_recycling_iters": 0})
+    config = micro_config(
+        multimer, train=False, overrides={"data.common.max_recycling_iters": recycles}
+    )
     save_weights(randomize_(AlphaFold(config), seed).state_dict(), config, path)
     return path
 
@@ -177,6 +221,38 @@ def test_weights_score_as_their_predictions_do_in_training_metrics(tmp_path):
         expected = lddt_ca(*map(torch.tensor, arrays), per_residue=False)
         assert row["lddt_ca"] == pytest.approx(float(expected), abs=2e-4)
     assert rows[0]["rmsd"] != rows[2]["rmsd"]
+
+
+@pytest.mark.slow
+def test_any_number_of_weights_on_listed_files_without_alignments(tmp_path, capsys, caplog):
+    for i, name in enumerate(("my design #1.pdb", "Design.pdb", "design_A.pdb", "1abc_A.pdb")):
+        save([part(haemoglobin()[0], slice(20 * i, 20 * i + 16))], tmp_path / "true" / name)
+    (targets := tmp_path / "val.txt").write_text("my%20design%20%231_A\ndesign\n1ABC\n")
+    start, other, recycling = (
+        seeded_weights(tmp_path / f"{name}.safetensors", seed, recycles=recycles)
+        for name, seed, recycles in (("start", 1, 0), ("other", 2, 0), ("recycling", 1, 1))
+    )
+    weights = [start, shutil.copy(start, tmp_path / "best.safetensors"), other, recycling]
+    data = {"structures": tmp_path / "true", "alignments": "none", "targets": targets}
+    assert evaluate(tmp_path, weights=weights, **data) == 0
+    said = capsys.readouterr()
+    assert "data.common.max_recycling_iters: 1 and 0" in caplog.text + said.err
+    *evaluated, baseline = json.loads((tmp_path / "out/evaluation.json").read_text())["sets"]
+    assert [(s["weights"]["file"], s["weights"]["sha256"]) for s in (baseline, *evaluated)] == [
+        (str(path), hashlib.sha256(path.read_bytes()).hexdigest()) for path in weights
+    ]
+    verdicts = [each["verdict"] for each in evaluated]
+    assert verdicts == said.out.splitlines()[-3:]
+    assert verdicts[0].startswith("best.safetensors holds the same weights as start.safetensors")
+    assert all(verdict.startswith("No verdict on") for verdict in verdicts[1:])
+    rows = table(tmp_path, "chains")
+    assert [row["target"] for row in rows] == ["1abc", "design", "my design #1"] * 4
+    assert len({row["rmsd"] for row in rows}) == 9
+
+    other.write_bytes(other.read_bytes()[:-100])
+    assert evaluate(tmp_path, weights=weights, output_dir=tmp_path / "never", **data) == 1
+    assert f"{other} is damaged" in capsys.readouterr().err
+    assert not (tmp_path / "never").exists()
 
 
 @pytest.mark.slow

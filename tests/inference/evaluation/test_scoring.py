@@ -3,11 +3,12 @@ from itertools import permutations
 
 import numpy as np
 import pytest
-from scipy.stats import bootstrap
+from scipy.stats import norm, ttest_1samp
 
 from openfold.errors import InputError
 from openfold.inference.evaluation.mapping import map_chains
 from openfold.inference.evaluation.neighbours import Neighbours
+from openfold.inference.evaluation.residues import match_residues
 from openfold.inference.evaluation.scoring import Item, Score
 from openfold.inference.evaluation.statistics import bootstrap_interval, compare
 from openfold.np.protein import PDB_CHAIN_IDS
@@ -47,6 +48,30 @@ def test_residues_are_matched_across_tags_gaps_and_mutations():
     for true in (gapped, with_tag(gapped, "MGSSHHHHHHSSGLVPRGSHM")):
         (score,) = scores_of([turned(chain, 70, 12)], [true])
         assert (score.residues, score.metrics) == (73, PERFECT)
+
+
+@pytest.mark.parametrize(
+    ("predicted_rows", "true_rows"),
+    [
+        (np.r_[4:20], np.r_[0:9, 13:20]),
+        (np.r_[30:120], np.r_[0:60]),
+        (np.r_[0:40, 55:90], np.r_[20:70, 80:141]),
+    ],
+)
+def test_each_side_may_lack_residues_that_the_other_has(predicted_rows, true_rows):
+    chain = haemoglobin()[0]
+    numbers = predicted_rows - predicted_rows[0] + 1
+    predicted = replace(part(chain, predicted_rows), residue_numbers=numbers)
+    true = replace(part(chain, true_rows), residue_numbers=true_rows + 501)
+    atoms = match_residues(predicted, true).atoms[:, 1]
+    shared = np.isin(true_rows, predicted_rows)
+    assert (atoms[shared] == true.positions[shared, 1]).all() and np.isnan(atoms[~shared]).all()
+
+
+def test_a_few_equal_residues_make_no_match():
+    alpha, beta = haemoglobin()[:2]
+    assert match_residues(alpha, beta) is None
+    assert match_residues(part(alpha, slice(70)), part(alpha, slice(60, 141))) is None
 
 
 def test_numbers_settle_a_gap_that_letters_cannot():
@@ -127,10 +152,17 @@ def test_chains_that_do_not_touch_have_no_interface():
     assert np.isnan(scores_of(true, true, "complexes")[0].metrics["dockq"])
 
 
+def unrelated(count):
+    letters = np.random.default_rng(0).choice(list("ACDEFGHIKLMNPQRSTVWY"), (count, 80))
+    return list(map("".join, letters))
+
+
 def chain_scores(values, sequences=None, metric="lddt_ca"):
     return [
         Score("chains", Item(f"t{i}", "A"), "", "", "A", "A", 9, frozenset([seq]), {metric: value})
-        for i, (value, seq) in enumerate(zip(values, sequences or range(len(values)), strict=True))
+        for i, (value, seq) in enumerate(
+            zip(values, sequences or unrelated(len(values)), strict=True)
+        )
     ]
 
 
@@ -145,18 +177,44 @@ def test_five_points_lost_stand_out_from_chains_that_differ_by_far_more():
 
 
 def test_a_lower_rmsd_is_better():
-    new, old = (chain_scores(values, metric="rmsd") for values in ([1, 2, 3], [2, 4, 4]))
+    new, old = (chain_scores(values, metric="rmsd") for values in ([1, 2, 3] * 2, [2, 4, 4] * 2))
     assert compare(new, old)[0].verdict == "better"
     assert compare(old, new)[0].verdict == "WORSE"
 
 
-def test_copies_of_one_chain_are_not_independent_evidence():
-    new, old = (chain_scores([value] * 12, "S" * 12) for value in (0.7, 0.8))
-    assert compare(new, old)[0].verdict == "too few to tell"
+@pytest.mark.parametrize(("families", "verdict"), [(5, "too few to tell"), (6, "WORSE")])
+def test_copies_and_homologues_are_not_independent_evidence(families, verdict):
+    sequences = [s for base in unrelated(families) for s in (base, base, base[:60] + base[:20])]
+    new, old = (chain_scores([value] * len(sequences), sequences) for value in (0.7, 0.8))
+    (comparison,) = compare(new, old)
+    assert (comparison.cluster_count, comparison.verdict) == (families, verdict)
 
 
-def test_the_interval_matches_scipy():
-    differences = np.random.default_rng(1).exponential(size=40)
-    expected = bootstrap([differences], np.mean, method="percentile", random_state=5)
-    interval = bootstrap_interval(differences, np.arange(40))
-    assert interval == pytest.approx(tuple(expected.confidence_interval), abs=0.025)
+def test_one_large_family_that_gains_is_no_verdict():
+    family, *others = unrelated(8)
+    sequences = [family[:i] + "W" + family[i + 1 :] for i in range(30)] + others
+    changes = np.array([0.1] * 30 + [0.02, -0.03, -0.01, 0.01, -0.02, -0.04, 0.0])
+    new, old = chain_scores(0.5 + changes, sequences), chain_scores([0.5] * 37, sequences)
+    assert compare(new, old)[0].verdict == "no clear change"
+    assert compare(new, old, {s: i for i, s in enumerate(sequences)})[0].verdict == "better"
+
+
+def test_entries_of_the_same_families_count_once():
+    clusters = {"heavy": 0, "other heavy": 0, "lysozyme": 1, "spike": 2}
+    entries = [("heavy", "lysozyme"), ("other heavy", "lysozyme"), ("heavy", "spike")]
+    scores = [
+        Score(
+            "interfaces", Item(f"t{i}", ids), f"t{i}", "", ids, ids, 9, frozenset(s), {"dockq": 1}
+        )
+        for i, pair in enumerate(entries)
+        for ids, s in (("A+B", pair), ("A+C", pair[:1]))
+    ]
+    assert compare(scores, scores, clusters)[0].clusters == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("count", [8, 40])
+def test_the_interval_is_as_wide_as_students(count):
+    differences = norm(loc=1).ppf((np.arange(count) + 0.5) / count)
+    low, high = ttest_1samp(differences, 0).confidence_interval()
+    interval = bootstrap_interval(differences, np.arange(count))
+    assert interval == pytest.approx((low, high), abs=0.05 * (high - low))

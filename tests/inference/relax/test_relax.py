@@ -1,5 +1,6 @@
 import logging
 import random
+import re
 import sys
 from dataclasses import replace
 
@@ -11,12 +12,14 @@ from scipy.spatial.transform import Rotation
 
 from openfold.cli.main import run_command
 from openfold.config import model_config
+from openfold.data.readers.structure import read_structure
 from openfold.errors import InputError
 from openfold.inference.relax.amber import relax, relaxation_available
 from openfold.inference.relax.violations import violating_residues
 from openfold.np.protein import from_pdb_string
 from openfold.np.residue_constants import atom_order
 from openfold.reports.structures import write_structure
+from tests.data.readers import respelling
 from tests.reports.example_predictions import haemoglobin, part, prediction_of, protein_of
 from tests.reports.test_structures import biopython_atoms, gemmi_atoms
 from tests.support import require_module
@@ -214,3 +217,20 @@ def test_a_failure_explains_itself_keeps_the_file_and_spares_the_others(tmp_path
 def test_the_command_refuses_what_cannot_work(arguments, message, capsys):
     assert run_command("relax", arguments) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_force_field_names_are_understood_and_kept(tmp_path):
+    rng = random.Random(9)
+    chain = respelling.pieces(rng)[0][-5:]
+    chain[1] = replace(chain[1], atoms={n: chain[1].atoms[n] for n in ("N", "CA", "C", "O")})
+    chain = respelling.renamed([chain[0], replace(chain[1], name="HIS"), *chain[2:]], rng)
+    chain = [replace(r, name="HIE") if r.name[0] == "H" else r for r in chain]
+    water = respelling.Residue("SOL", {"OW": (90, 0, 0)})
+    (tmp_path / "md.pdb").write_text(respelling.pdb_text([chain], "segments", [water]))
+    assert run_command("relax", [str(tmp_path / "md.pdb")]) == 0
+    before, after = (read_structure(tmp_path / n).chains["A"] for n in ("md.pdb", "md_relaxed.pdb"))
+    assert after.sequence == before.sequence and (after.mask == before.mask).all()
+    assert 0 < np.abs(after.positions - before.positions).max() < 3
+    text = (tmp_path / "md_relaxed.pdb").read_text()
+    assert " HIE " in text and not re.search("SOL|ACE", text)

@@ -1,0 +1,1 @@
+"""Steps and seconds to a given accuracy, for each recipe."""

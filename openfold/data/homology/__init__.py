@@ -1,0 +1,1 @@
+"""Which sequences resemble which: exactly, or quickly."""

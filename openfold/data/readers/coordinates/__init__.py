@@ -1,0 +1,1 @@
+"""From the files of many programs to one gemmi structure."""

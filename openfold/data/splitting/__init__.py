@@ -1,0 +1,1 @@
+"""Dividing a set into training and validation."""
