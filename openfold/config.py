@@ -373,6 +373,7 @@ def _training_settings() -> Settings:
             "decay_norms_and_biases": True,  # false spares every parameter that is no matrix
             # Of the averaged gradient. None turns clipping off.
             "clip_norm": or_null(positive(0.1)),
+            "clip_per_sample": False,  # each sample's gradient instead, as in AlphaFold2's paper
             "muon": {
                 "momentum": below_one(0.95),
                 "rate_factor": non_negative(1.0),  # its rate over Adam's

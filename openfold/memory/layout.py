@@ -11,6 +11,7 @@ class Layout:
     zero_stage: int = 0
     offload_optimizer: bool = False
     bucket_elements: int | None = None  # in ZeRO's reduce buckets together; None is one whole model
+    sample_shards: int = 1  # ranks that hold one sample
 
     @property
     def gradients_arrive_late(self) -> bool:

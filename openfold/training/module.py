@@ -178,7 +178,7 @@ class AlphaFoldModule(pl.LightningModule):
             batch, last = expand(compact.to(device), self.config), index == len(seeds) - 1
             self.compile_check.before_step(batch, seeds[index], scale)
             seed_device(seeds[index], device)
-            loss, sample_values = strategy.forward(batch, last=last)
+            loss, sample_values = strategy.forward(batch, last=last, loss_scale=scale)
             self._tell_callbacks("on_before_backward", loss)
             strategy.backward(loss, scale, last=last)
             self._tell_callbacks("on_after_backward")
@@ -218,14 +218,16 @@ class AlphaFoldModule(pl.LightningModule):
         self.failure = self.failure or own or heard
 
     def _dropout_seeds(self, micro_batches: int) -> list[int]:
-        slots = range(self.ranks.rank, micro_batches * self.ranks.world_size, self.ranks.world_size)
+        ranks = self.ranks
+        slots = range(ranks.data_rank, micro_batches * ranks.data_size, ranks.data_size)
         return [dropout_seed(self.options.seed, self.progress.step, slot) for slot in slots]
 
     def _status(self, data: StepData) -> RankStatus:
+        counted = () if self.ranks.shards.rank else data.micro_batches  # once for each group
         return RankStatus(
             signal=self.stop_request.signal or 0,
             checkpoint_due=time.monotonic() >= self.checkpoint_deadline,
-            skipped_chains=sum(batch.skipped for batch in data.micro_batches),
+            skipped_chains=sum(batch.skipped for batch in counted),
             data_wait_seconds=data.wait_seconds,
             lacks_data=data.next_failure is not None,
         )

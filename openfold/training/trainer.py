@@ -38,6 +38,7 @@ from openfold.training.ranks.cluster import Placement
 from openfold.training.ranks.group import joined
 from openfold.training.ranks.hardware import claim_device
 from openfold.training.ranks.launch import launch_ranks
+from openfold.training.ranks.mesh import FromFirstShard, with_shards
 from openfold.training.ranks.signals import STOP_SIGNALS, StopRequest, handling, requeue_under_slurm
 from openfold.training.ranks.strategy import tell_loggers_the_rank
 from openfold.training.selection.best_model import BestModel
@@ -134,6 +135,7 @@ def run_rank(plan: Plan, additions: Additions) -> int:
         ranks = stack.enter_context(
             joined(placement, device, options.rank_timeout, even_alone=setup.zero_stage > 0)
         )
+        ranks = with_shards(ranks, setup.sample_shards, options.rank_timeout)
         # In this order, and before the long scan: a look at a folder that is not held says nothing.
         ranks.on_first(lambda: stack.enter_context(folder.claimed()))
         ranks.on_first(lambda: folder.check_usable(start.checkpoint))
@@ -164,8 +166,8 @@ def run_rank(plan: Plan, additions: Additions) -> int:
         speak_as_rank(placement.rank, setting_up=False)
 
         share: dict[str, Any] = {
-            "rank": ranks.rank,
-            "world_size": ranks.world_size,
+            "rank": ranks.data_rank,
+            "world_size": ranks.data_size,
             "local_world_size": placement.devices,
             "pin_memory": device.type == "cuda",
         }
@@ -184,7 +186,8 @@ def run_rank(plan: Plan, additions: Additions) -> int:
             held_out = validation_loader(sets["validation"], config, **share)
             stack.enter_context(closing(held_out))
         validator = Validator(module.average.model, setup, ranks, held_out, additions.extra_losses)
-        steps = Steps(batches, setup.accumulation, module.last_step - module.progress.step)
+        shared = FromFirstShard(batches, ranks.shards)
+        steps = Steps(shared, setup.accumulation, module.last_step - module.progress.step)
         saver = Checkpointing(
             folder, module, run, plan.baseline, additions.callbacks, best, validator
         )

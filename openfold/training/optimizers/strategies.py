@@ -15,6 +15,7 @@ from openfold.errors import InputError
 from openfold.features import Batch
 from openfold.training.objective import Objective, SampleValues
 from openfold.training.optimizers.adam import MOMENTS, FusedAdam, moments_of, squared_norm
+from openfold.training.optimizers.clipping import ClippedPerSample
 from openfold.training.optimizers.groups import build_optimizer
 from openfold.training.optimizers.schedule import Schedule
 from openfold.training.ranks.group import Ranks
@@ -53,7 +54,12 @@ class Strategy:
         self._peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
         groups = enumerate(self.optimizer.param_groups)
         self._group_of = {p: index for index, group in groups for p in group["params"]}
-        self.network = self.wrap(objective)
+        self._clips_samples = settings.get("clip_per_sample") and settings.clip_norm is not None
+        self.network = self.wrap(
+            ClippedPerSample(objective, settings.clip_norm, ranks.shards)
+            if self._clips_samples
+            else objective
+        )
         if isinstance(self.optimizer, FusedAdam):
             self.optimizer.reset_state(0)
 
@@ -76,12 +82,14 @@ class Strategy:
         """Whether it takes every rank to gather the optimizer's state."""
         return False
 
-    def wrap(self, objective: Objective) -> nn.Module:
+    def wrap(self, objective: nn.Module) -> nn.Module:
         return objective
 
-    def forward(self, batch: Batch, *, last: bool) -> tuple[Tensor, SampleValues]:
+    def forward(
+        self, batch: Batch, *, last: bool, loss_scale: float = 1.0
+    ) -> tuple[Tensor, SampleValues]:
         """`last` says that this is the step's last micro-batch."""
-        return self.network(batch)
+        return self.network(batch, loss_scale) if self._clips_samples else self.network(batch)
 
     def backward(self, loss: Tensor, loss_scale: float, *, last: bool) -> None:
         """Add one micro-batch's share of the step's mean gradient, times `loss_scale`."""
@@ -174,7 +182,7 @@ class DataParallel(Strategy):
 
     description = "DDP"
 
-    def wrap(self, objective: Objective) -> nn.Module:
+    def wrap(self, objective: nn.Module) -> nn.Module:
         warnings.filterwarnings(
             "ignore", "`broadcast_buffers` is"
         )  # its successor needs torch 2.13
@@ -188,7 +196,9 @@ class DataParallel(Strategy):
             broadcast_buffers=False,
         )
 
-    def forward(self, batch: Batch, *, last: bool) -> tuple[Tensor, SampleValues]:
+    def forward(
+        self, batch: Batch, *, last: bool, loss_scale: float = 1.0
+    ) -> tuple[Tensor, SampleValues]:
         assert isinstance(self.network, DistributedDataParallel)
         with nullcontext() if last else self.network.no_sync():  # which the backward pass obeys
-            return self.network(batch)
+            return super().forward(batch, last=last, loss_scale=loss_scale)

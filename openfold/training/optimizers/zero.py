@@ -56,7 +56,7 @@ class Zero(Strategy):
     def is_sharded(self) -> bool:
         return self.ranks.world_size > 1
 
-    def wrap(self, objective: Objective) -> nn.Module:
+    def wrap(self, objective: nn.Module) -> nn.Module:
         if type(self.optimizer) not in _OURS + _ELEMENTWISE:
             names = ", ".join(kind.__name__ for kind in _ELEMENTWISE)
             raise InputError(

@@ -22,6 +22,7 @@ class Setup:
     deepspeed: DeepSpeedConfig | None = None
     memory_budget: int | None = None
     keep_checkpointing: bool = False  # the user chose it, so the memory budget must not
+    sample_shards: int = 1  # ranks that hold one sample
 
     @property
     def world_size(self) -> int:
@@ -33,7 +34,7 @@ class Setup:
 
     @property
     def global_batch_size(self) -> int:
-        return self.batch_size * self.accumulation * self.world_size
+        return self.batch_size * self.accumulation * self.world_size // self.sample_shards
 
     @property
     def zero_stage(self) -> int:
@@ -53,6 +54,7 @@ class Setup:
             zero_stage=self.zero_stage,
             offload_optimizer=self.offload_optimizer,
             bucket_elements=zero.bucket_elements * zero.bucket_count if zero else None,
+            sample_shards=self.sample_shards,
         )
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from openfold.errors import InputError
+from openfold.execution.sharding.group import ALONE, ShardGroup
 from openfold.training.ranks.cluster import Placement, free_port
 
 T = TypeVar("T")
@@ -31,6 +32,17 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
+    shards: ShardGroup = ALONE  # the ranks that hold the same samples as this one
+    group_index: int | None = None  # of that group among all, if it has several ranks
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank if self.group_index is None else self.group_index
+
+    @property
+    def data_size(self) -> int:
+        """How many ranks, or groups of shards, have samples of their own."""
+        return self.world_size // self.shards.size
 
     @property
     def is_first(self) -> bool:

@@ -1,0 +1,1 @@
+"""Several ranks holding one sample: their group, a tensor spread over it, and what runs on that."""

@@ -1,0 +1,158 @@
+"""The ranks that hold one sample, and how they move its parts. Every move is one all-to-all.
+
+Each move's backward is its true adjoint. Every rank computes the whole loss, so the gradients of
+the K ranks add up to K times the sample's, and the mean that DDP or ZeRO takes over all is right.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass
+class Traffic:
+    """What a rank has sent to the others."""
+
+    bytes: int = 0
+    exchanges: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class ShardGroup:
+    """Without a process group it makes the buffers and sends nothing, which serves a plan.
+
+    A rank's part of an axis is never empty, since kernels take no empty tensor. Where an axis is
+    shorter than the group, the last ranks hold a spare index of zeros that no move reads.
+    """
+
+    size: int = 1
+    rank: int = 0
+    process_group: Any = None
+    traffic: Traffic = field(default_factory=Traffic)
+
+    def __deepcopy__(self, _memo: Any) -> "ShardGroup":
+        return self
+
+    def lengths(self, total: int) -> list[int]:
+        """Each rank's share of an axis. The first rank's is the longest."""
+        return [total // self.size + (rank < total % self.size) for rank in range(self.size)]
+
+    def own(self, whole: Tensor, axis: int) -> Tensor:
+        """This rank's part of a tensor that every rank has."""
+        if self.size == 1:
+            return whole
+        lengths = self.lengths(whole.shape[axis])
+        return _with_spare(whole.narrow(axis, sum(lengths[: self.rank]), lengths[self.rank]), axis)
+
+    def without_spare(self, part: Tensor, axis: int, total: int) -> Tensor:
+        return part.narrow(axis, 0, self.lengths(total)[self.rank])
+
+    def gather(self, part: Tensor, axis: int, total: int) -> Tensor:
+        return part if self.size == 1 else _Gather.apply(self, part, axis, total)
+
+    def own_of_sum(self, whole: Tensor, axis: int) -> Tensor:
+        """This rank's part of the sum over the ranks: the adjoint of `gather`."""
+        return whole if self.size == 1 else _OwnOfSum.apply(self, whole, axis)
+
+    def swap(self, part: Tensor, axis: int, total: int, new_axis: int) -> Tensor:
+        """From a part of `axis`, which has `total` indices, to a part of `new_axis`."""
+        return part if self.size == 1 else _Swap.apply(self, part, axis, total, new_axis)
+
+    def from_first(self, x: Tensor) -> Tensor:
+        """For a value on which the ranks branch, so that rounding cannot part them."""
+        return x if self.size == 1 else self.gather(x[None], 0, self.size)[0]
+
+    def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Send each rank its part, and receive one of the given shape from each."""
+        sizes, arriving = [part.numel() for part in parts], [math.prod(x) for x in shapes]
+        sent, received = parts[0].new_empty(sum(sizes)), parts[0].new_empty(sum(arriving))
+        for slot, part in zip(sent.split(sizes), parts, strict=True):
+            slot.view(part.shape).copy_(part)
+        width = sent.element_size()
+        self.traffic.bytes += width * (sum(sizes) - sizes[self.rank])
+        self.traffic.exchanges += 1
+        if self.process_group is not None:
+            dist.all_to_all_single(  # as bytes, which every back end takes
+                received.view(torch.uint8),
+                sent.view(torch.uint8),
+                [width * size for size in arriving],
+                [width * size for size in sizes],
+                self.process_group,
+            )
+        return [x.view(shape) for x, shape in zip(received.split(arriving), shapes, strict=True)]
+
+
+ALONE = ShardGroup()
+
+
+class Shardable(nn.Module):
+    """A module that spreads its inputs over a group."""
+
+    shards: ShardGroup = ALONE
+
+
+def shard(model: nn.Module, group: ShardGroup) -> None:
+    """From now on, every rank of the group must call the model with the same batch and seed."""
+    for module in model.modules():
+        if isinstance(module, Shardable):
+            module.shards = group
+
+
+def _resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
+    resized = list(shape)
+    resized[axis] = size
+    return resized
+
+
+def _with_spare(part: Tensor, axis: int) -> Tensor:
+    if part.shape[axis]:
+        return part
+    # Joined to the empty part, so that every rank has the same graph.
+    return torch.cat([part, part.new_zeros(_resized(part.shape, axis, 1))], axis)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: ShardGroup, part: Tensor, axis: int, total: int) -> Tensor:
+        ctx.group, ctx.axis = group, axis
+        shapes = [_resized(part.shape, axis, length) for length in group.lengths(total)]
+        copies = [group.without_spare(part, axis, total)] * group.size
+        return torch.cat(group.exchange(copies, shapes), axis)
+
+    @staticmethod
+    def backward(ctx: Any, d_whole: Tensor) -> Any:
+        return None, ctx.group.own_of_sum(d_whole, ctx.axis), None, None
+
+
+class _OwnOfSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: ShardGroup, whole: Tensor, axis: int) -> Tensor:
+        ctx.group, ctx.axis, ctx.total = group, axis, whole.shape[axis]
+        parts = whole.split(group.lengths(ctx.total), axis)
+        terms = group.exchange(parts, [parts[group.rank].shape] * group.size)
+        return _with_spare(torch.stack(terms).sum(0, dtype=whole.dtype), axis)
+
+    @staticmethod
+    def backward(ctx: Any, d_part: Tensor) -> Any:
+        return None, ctx.group.gather(d_part, ctx.axis, ctx.total), None
+
+
+class _Swap(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, group: ShardGroup, part: Tensor, axis: int, total: int, new_axis: int
+    ) -> Tensor:
+        ctx.group, ctx.back = group, (new_axis, part.shape[new_axis], axis)
+        real = group.without_spare(part, axis, total)
+        parts = real.split(group.lengths(part.shape[new_axis]), new_axis)
+        shapes = [_resized(parts[group.rank].shape, axis, n) for n in group.lengths(total)]
+        return _with_spare(torch.cat(group.exchange(parts, shapes), axis), new_axis)
+
+    @staticmethod
+    def backward(ctx: Any, d_part: Tensor) -> Any:
+        return None, ctx.group.swap(d_part, *ctx.back), None, None, None
