@@ -2,18 +2,27 @@
 
 import logging
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _logger = logging.getLogger("openfold")
+# As `extra`, it puts the time before a line.
+TIMED = {"is_timed": True}
 
 
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for each line, since progress bars and callers replace it."""
 
+    times_every_line = False
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
+        if self.times_every_line or getattr(record, "is_timed", False):
+            prefix = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created)) + prefix
         with suppress(OSError):  # a log on a full disk, or a closed terminal, must not end a job
-            print(prefix + self.format(record), file=sys.stderr, flush=True)
+            # In one piece, or the lines of ranks that share a log would run into each other.
+            print(f"{prefix}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:
@@ -26,6 +35,16 @@ def show_notices_unless_handled() -> None:
     """A script that has set up logging keeps its own."""
     if not _logger.hasHandlers():
         show_notices()
+
+
+@contextmanager
+def with_times() -> Iterator[None]:
+    """Meanwhile every line begins with the time."""
+    before, _StderrHandler.times_every_line = _StderrHandler.times_every_line, True
+    try:
+        yield
+    finally:
+        _StderrHandler.times_every_line = before
 
 
 def speak_as_rank(rank: int, *, setting_up: bool) -> None:

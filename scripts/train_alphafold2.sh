@@ -7,14 +7,15 @@
 # it. With --local in their place, the stages run on this machine. FLAGS are those of
 # train_openfold.py; they go to both stages, and override what is set here.
 #
-# The same command continues a run that was stopped, on any number of GPUs that divides the batch.
+# The same command continues a run that was stopped, on any number of GPUs that divides the batch
+# (times --sample_shards).
 
 set -euo pipefail
 
 BATCH=128
 steps_for() { echo $((($1 + BATCH - 1) / BATCH)); }
 
-BOTH=(--global_batch_size "$BATCH" --set optimizer.eps=1e-6)
+BOTH=(--global_batch_size "$BATCH" --set optimizer.eps=1e-6 --set optimizer.clip_per_sample=true)
 INITIAL=(
     --config_preset initial_training --max_steps "$(steps_for 10000000)" --learning_rate 1e-3
     --set optimizer.warmup_steps="$(steps_for 128000)"

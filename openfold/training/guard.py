@@ -26,6 +26,7 @@ class RankStatus:
     skipped_chains: int
     data_wait_seconds: float
     lacks_data: bool = False  # for the next step
+    forward_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Verdict:
     data_wait_seconds: float  # of the rank that waited longest
     peak_memory_bytes: int  # of the rank that used most
     lacks_data: bool = False  # some rank does, for the next step
+    own_seconds: tuple[float, ...] = ()  # by rank: data and forward, which wait for no other
 
     @property
     def is_clean(self) -> bool:
@@ -68,7 +70,7 @@ def reach_verdict(
     norm, sums, statuses = ranks.sum_(message).cpu().split([part.numel() for part in parts])
 
     totals = as_totals(values, sums.tolist())
-    signals, due, skipped, waits, lacking, peaks = statuses.view(by_rank.shape).tolist()
+    signals, due, skipped, waits, lacking, forwards, peaks = statuses.view(by_rank.shape).tolist()
     return Verdict(
         totals=totals,
         loss_is_finite=totals["loss"][1] == len(values["loss"]) * ranks.world_size,
@@ -79,4 +81,5 @@ def reach_verdict(
         data_wait_seconds=max(waits),
         peak_memory_bytes=int(max(peaks)),
         lacks_data=any(lacking),
+        own_seconds=tuple(map(sum, zip(waits, forwards, strict=True))),
     )

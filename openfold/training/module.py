@@ -21,6 +21,7 @@ from openfold.training.optimizers.loss_scale import LossScaler
 from openfold.training.optimizers.schedule import Schedule
 from openfold.training.optimizers.strategies import Strategy
 from openfold.training.planning.options import RunOptions, Setup
+from openfold.training.ranks.pace import Stopwatch
 from openfold.training.ranks.signals import StopRequest
 from openfold.training.tally import Tally
 
@@ -136,6 +137,7 @@ class AlphaFoldModule(pl.LightningModule):
         self.is_updating = False  # meanwhile the state is of no one step, and must not be saved
         self.skipped_and_drawn = 0, 0  # chains, since this job began
         self.checkpoint_deadline = math.inf
+        self.forward_time = Stopwatch(self.ranks.device)
         self.result: StepResult | None = None
 
     @property
@@ -178,7 +180,8 @@ class AlphaFoldModule(pl.LightningModule):
             batch, last = expand(compact.to(device), self.config), index == len(seeds) - 1
             self.compile_check.before_step(batch, seeds[index], scale)
             seed_device(seeds[index], device)
-            loss, sample_values = strategy.forward(batch, last=last, loss_scale=scale)
+            with self.forward_time.running():
+                loss, sample_values = strategy.forward(batch, last=last, loss_scale=scale)
             self._tell_callbacks("on_before_backward", loss)
             strategy.backward(loss, scale, last=last)
             self._tell_callbacks("on_after_backward")
@@ -230,6 +233,7 @@ class AlphaFoldModule(pl.LightningModule):
             skipped_chains=sum(batch.skipped for batch in counted),
             data_wait_seconds=data.wait_seconds,
             lacks_data=data.next_failure is not None,
+            forward_seconds=self.forward_time.take_seconds(),
         )
 
     def _tell_callbacks(self, hook: str, *arguments: Any) -> None:

@@ -6,7 +6,7 @@ import pickle
 import shlex
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from openfold.data.loading.loaders import train_loader, validation_loader
 from openfold.errors import InputError
 from openfold.files import write_json
 from openfold.losses.total import Loss
-from openfold.notices import show_notices_unless_handled, speak_as_rank
+from openfold.notices import show_notices_unless_handled, speak_as_rank, with_times
 from openfold.reports.standing import Standing, read_standing
 from openfold.settings.storage import RUN_SECTION, config_to_dict
 from openfold.training.assembly import Additions, build_model, build_module
@@ -34,12 +34,14 @@ from openfold.training.optimizers.strategies import OptimizerFactory
 from openfold.training.planning.length import say_if_too_short
 from openfold.training.planning.plan import Plan
 from openfold.training.planning.start import Start
+from openfold.training.ranks import torchrun
 from openfold.training.ranks.cluster import Placement
 from openfold.training.ranks.group import joined
 from openfold.training.ranks.hardware import claim_device
 from openfold.training.ranks.launch import launch_ranks
 from openfold.training.ranks.mesh import FromFirstShard, with_shards
 from openfold.training.ranks.signals import STOP_SIGNALS, StopRequest, handling, requeue_under_slurm
+from openfold.training.ranks.slurm import own_job
 from openfold.training.ranks.strategy import tell_loggers_the_rank
 from openfold.training.selection.best_model import BestModel
 from openfold.training.selection.metric import check_scorable, choose_metric
@@ -54,6 +56,7 @@ from openfold.training.storage.run_folder import RunFolder, read_rows
 from openfold.training.storage.weight_files import WeightFiles
 from openfold.training.storage.writing import needed
 from openfold.training.validation import Validator
+from openfold.training.watchdog import Watchdog
 from openfold.weights.identity import identify
 
 log = logging.getLogger(__name__)
@@ -122,13 +125,19 @@ def _run_launched_rank(pickled: bytes, placement: Placement) -> int:
 
 def run_rank(plan: Plan, additions: Additions) -> int:
     """One rank's share of a run. Returns 0, or 128 plus the signal that stopped it."""
-    plan = plan.thawed()
+    is_on_a_cluster = plan.placement.launcher != "local" or own_job() is not None
+    with with_times() if is_on_a_cluster else nullcontext():
+        return _run_rank(plan.thawed(), additions)
+
+
+def _run_rank(plan: Plan, additions: Additions) -> int:
     setup, options, start, placement = plan.setup, plan.options, plan.start, plan.placement
     config, folder = setup.config, RunFolder(options.output_dir)
     speak_as_rank(placement.rank, setting_up=True)
     tell_loggers_the_rank(placement.rank)
     metric = choose_metric(options.best_metric, config, additions.extra_losses)
     say_if_too_short(setup, options)
+    torchrun.say_if_deaf_to_the_time_limit()
     device = claim_device(setup.device_type, placement)
 
     with ExitStack() as stack:
@@ -150,7 +159,7 @@ def run_rank(plan: Plan, additions: Additions) -> int:
             list_changes(start.checkpoint, config, run)
         origin = ranks.on_first(lambda: _origin_of(start, contents))
 
-        stop_request = StopRequest()
+        stop_request = StopRequest(torchrun.caution_at_signal())
         stack.enter_context(handling(STOP_SIGNALS, stop_request))
         longest = max(int(sets[kind].lengths.max()) for kind in sets.keys() - {"validation"})
         model = build_model(setup, options.seed, start, device, longest, additions.model)
@@ -193,8 +202,14 @@ def run_rank(plan: Plan, additions: Additions) -> int:
         )
         if start.checkpoint:
             saver.restore_callbacks(start.checkpoint.state)
-        standing = _fit_and_save(module, steps, validator, saver, additions)
-    return _conclude(module, folder, placement, standing)
+        watchdogs = []
+        if placement.launcher != "local" or ranks.world_size > 1:
+            watchdog = Watchdog(ranks.rank, options.rank_timeout)
+            watchdogs.append(stack.enter_context(closing(watchdog)))
+        standing = _fit_and_save(module, steps, validator, saver, additions, watchdogs)
+        if standing.status == "stopped":
+            return _leave_for_now(module, folder, placement, standing)
+    return _conclude(module, folder, standing)
 
 
 def _origin_of(start: Start, contents: Mapping[str, str]) -> dict[str, Any]:
@@ -218,11 +233,12 @@ def _fit_and_save(
     validator: Validator,
     saver: Checkpointing,
     additions: Additions,
+    watchdogs: Sequence[Watchdog],
 ) -> Standing:
     folder, first_step = RunFolder(module.options.output_dir), module.progress.step
     journal = Journal(folder, module, validator, additions.loggers, saver.best)
     with closing(journal), _marked_on_failure(journal):
-        callbacks = list(additions.callbacks)
+        callbacks = [*additions.callbacks, *watchdogs]
         if module.ranks.is_first:
             if module.options.profile:
                 callbacks.append(StepProfiler(folder.root / "profile", module))
@@ -278,9 +294,22 @@ def _start(steps: Steps, module: AlphaFoldModule) -> None:
     module.share_failure(failure)
 
 
-def _conclude(
+def _leave_for_now(
     module: AlphaFoldModule, folder: RunFolder, placement: Placement, standing: Standing
 ) -> int:
+    """Every rank has saved, and still catches the SIGTERM with which SLURM answers a requeue."""
+    log.info(
+        "Stopped by %s at step %d and saved. Continue with --resume_from_ckpt auto.",
+        *(signal.Signals(module.stop_signal).name, module.progress.step),
+    )
+    if module.ranks.is_first:
+        requeue_under_slurm(module.stop_signal, placement.launcher)
+    log.info("%s", with_full_path(standing, folder.root))
+    module.ranks.wait_for_all()  # srun --kill-on-bad-exit kills the first rank once another leaves
+    return 128 + module.stop_signal
+
+
+def _conclude(module: AlphaFoldModule, folder: RunFolder, standing: Standing) -> int:
     progress, verdict = module.progress, with_full_path(standing, folder.root)
     if standing.status == "failed" and standing.best:
         log.info("%s", verdict)
@@ -305,16 +334,6 @@ def _conclude(
             f"({module.config.guard.max_skipped_share:g}). `openfold check-data` lists the causes. "
             "Mend them or raise the limit, and continue with --resume_from_ckpt auto."
         )
-    if module.stop_signal:
-        name = signal.Signals(module.stop_signal).name
-        log.info(
-            "Stopped by %s at step %d and saved. Continue with --resume_from_ckpt auto.",
-            *(name, progress.step),
-        )
-        log.info("%s", verdict)
-        if placement.rank == 0:
-            requeue_under_slurm(module.stop_signal)
-        return 128 + module.stop_signal
     if module.stopped_by_callback:
         log.info("Stopped early, as a callback asked.")
     elif module.stopped_early:

@@ -93,7 +93,7 @@ def torchrun_environment(rank, count):
     return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
 
 
-def _rank_main(arguments, environment, log, prepare, rank):
+def _rank_main(name, arguments, environment, log, prepare, rank):
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)
@@ -103,14 +103,22 @@ def _rank_main(arguments, environment, log, prepare, rank):
         os.dup2(stream.fileno(), 2)
     if prepare:
         prepare(rank)
-    sys.exit(run_command("train", arguments))
+    sys.exit(run_command(name, arguments))
 
 
 class Job(Run):
     """Ranks that are running. `prepare(rank)` runs in each before the command does."""
 
-    def __init__(self, arguments, ranks=2, prepare=None, environment=torchrun_environment):
-        super().__init__(arguments[3])
+    def __init__(
+        self,
+        arguments,
+        ranks=2,
+        prepare=None,
+        environment=torchrun_environment,
+        name="train",
+        folder=None,
+    ):
+        super().__init__(folder or arguments[3])
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": 1}
@@ -118,9 +126,9 @@ class Job(Run):
         self.processes = []
         for rank, log in enumerate(self.logs):
             variables = {**os.environ, **meeting, **environment(rank, ranks)}
-            variables = {name: str(value) for name, value in variables.items()}
+            variables = {key: str(value) for key, value in variables.items()}
             process = context.Process(
-                target=_rank_main, args=(arguments, variables, log, prepare, rank)
+                target=_rank_main, args=(name, arguments, variables, log, prepare, rank)
             )
             process.start()
             self.processes.append(process)

@@ -1,9 +1,11 @@
 """Launchers: reading their variables, and real jobs on loopback."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -12,9 +14,18 @@ import torch
 
 from openfold.cli.main import main
 from openfold.errors import InputError
-from openfold.training.ranks.cluster import Placement, find_placement, first_host, free_port
+from openfold.training.ranks import slurm
+from openfold.training.ranks.cluster import (
+    Placement,
+    find_placement,
+    first_host,
+    free_port,
+    host_name,
+)
 from openfold.training.ranks.group import joined
+from openfold.training.ranks.hardware import claim_device
 from openfold.training.ranks.signals import requeue_under_slurm
+from openfold.training.storage.journal import Journal
 from tests.support import REPOSITORY
 from tests.training import faults
 from tests.training.jobs import TIMEOUT, Job, Run, command, train_with, wait_until
@@ -88,40 +99,76 @@ def test_first_host(nodes, first):
     assert first_host(nodes) == first
 
 
-@pytest.fixture
-def slurm_programs(tmp_path, monkeypatch):
-    """Stand-ins for scontrol and srun. Returns a function that lists their calls."""
-    folder, calls = tmp_path / "bin", tmp_path / "calls"
-    folder.mkdir()
-    calls.touch()
-    scripts = {
-        "scontrol": 'echo "JobState=${JOB_STATE:-RUNNING}"',
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
-    }
-    for name, body in scripts.items():
-        (folder / name).write_text(f'#!/bin/bash\necho {name} "$1" "$2" >> "{calls}"\n{body}\n')
-        (folder / name).chmod(0o755)
-    programs = [str(folder), os.path.dirname(sys.executable), os.environ["PATH"]]
-    monkeypatch.setenv("PATH", os.pathsep.join(programs))
-    return lambda: calls.read_text().splitlines()
-
-
 @pytest.mark.parametrize(
-    ("number", "state", "requeued"),
+    ("number", "launcher", "state", "requeued"),
     [
-        (signal.SIGUSR1, "RUNNING", True),
-        (signal.SIGTERM, "RUNNING", True),
-        (signal.SIGTERM, "COMPLETING", False),
-        (signal.SIGINT, "RUNNING", False),
+        (signal.SIGUSR1, "slurm", "RUNNING", True),
+        (signal.SIGUSR1, "local", "RUNNING", True),
+        (signal.SIGUSR1, "slurm", "COMPLETING", False),  # scancel came during the last step
+        (signal.SIGTERM, "slurm", "RUNNING", True),
+        (signal.SIGTERM, "local", "RUNNING", False),
+        (signal.SIGTERM, "slurm", "COMPLETING", False),
+        (signal.SIGINT, "slurm", "RUNNING", False),
     ],
 )
 def test_only_a_job_that_should_go_on_is_requeued(
-    number, state, requeued, slurm_programs, monkeypatch
+    number, launcher, state, requeued, scontrol, monkeypatch
 ):
     monkeypatch.setenv("SLURM_JOB_ID", "42")
-    monkeypatch.setenv("JOB_STATE", state)
-    requeue_under_slurm(number)
-    assert ("scontrol requeue 42" in slurm_programs()) == requeued
+    scontrol.answer(state)
+    requeue_under_slurm(number, launcher)
+    assert scontrol.requeued() == ["42"] * requeued
+
+
+def test_a_task_of_an_array_requeues_only_itself(scontrol, monkeypatch):
+    for name, value in {"JOB_ID": "42", "ARRAY_JOB_ID": "42", "ARRAY_TASK_ID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    requeue_under_slurm(signal.SIGUSR1)
+    assert scontrol.requeued() == ["42_0"]
+
+
+def test_sigterm_to_a_run_inside_an_allocation_leaves_the_job_alone(
+    tmp_path, scontrol, monkeypatch
+):
+    for name, value in ONE_TASK.items():
+        monkeypatch.setenv(name, value)
+    faults.before_step(1, lambda _: signal.raise_signal(signal.SIGTERM), monkeypatch.setattr)
+    arguments = command(tmp_path / "run", "--launcher", "local")
+    assert main(["train", *arguments]) == 128 + signal.SIGTERM
+    assert scontrol.requeued() == []
+
+
+@pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
+def test_gpus_per_task_works_and_says_what_is_better(visible, index, monkeypatch, caplog):
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _device: None)
+    assert claim_device("cuda", Placement("slurm", 3, 3, 4)).index == index
+    assert ("Use --gpus-per-node=4" in caplog.text) == (visible == 1)
+
+
+def slow_to_finish(events, rank):
+    """Each rank takes its time where the other could overtake it."""
+
+    def noted(event, function):
+        def slowly(*arguments):
+            time.sleep(1)
+            function(*arguments)
+            note(event)
+
+        return slowly
+
+    def note(event):
+        with open(events, "a") as stream:
+            print(event, file=stream)
+
+    if rank == 0:
+        slurm.requeue = noted("requeued", slurm.requeue)
+    else:
+        Journal.close = noted("closed", Journal.close)
+        leave = torch.distributed.destroy_process_group
+        torch.distributed.destroy_process_group = lambda: (note("left"), leave())
 
 
 def two_nodes(rank, count, restarts=0):
@@ -130,13 +177,15 @@ def two_nodes(rank, count, restarts=0):
 
 
 @pytest.mark.slow
-def test_two_slurm_nodes_train_requeue_and_go_on(tmp_path, slurm_programs):
+def test_two_slurm_nodes_train_requeue_and_go_on(tmp_path, scontrol):
     flags = ["--num_nodes", 2, "--devices", 1, "--max_steps", 3]
     flags += ["--deepspeed_config_path", REPOSITORY / "deepspeed_config.json"]
     arguments = command(tmp_path / "run", *flags)
     warn = partial(faults.signal_at, 2, signal.SIGUSR1, {0, 1})
-    job = Job(arguments, prepare=warn, environment=two_nodes).wait(*[128 + signal.SIGUSR1] * 2)
-    assert slurm_programs() == ["scontrol requeue 123456"]
+    prepare = partial(faults.together, [warn, partial(slow_to_finish, tmp_path / "events")])
+    job = Job(arguments, prepare=prepare, environment=two_nodes).wait(*[128 + signal.SIGUSR1] * 2)
+    assert scontrol.requeued() == ["123456"]
+    assert (tmp_path / "events").read_text().split() == ["closed", "requeued", "left"]
 
     Job(arguments, environment=partial(two_nodes, restarts=1)).wait()
     assert "at step 2" in job.output
@@ -161,6 +210,7 @@ def test_a_dead_rank_ends_the_job(strategy, tmp_path):
     prepare = partial(faults.signal_at, 2, signal.SIGKILL, {1})
     job = train_with(strategy, tmp_path / "run", prepare=prepare).wait(1, -signal.SIGKILL)
     assert "no contact with the other ranks" in job.output
+    assert f"No sign of life from rank 1 on {host_name()}. Continue" in job.output
     assert "Traceback" not in job.output
 
 
@@ -168,9 +218,11 @@ def test_a_dead_rank_ends_the_job(strategy, tmp_path):
 def test_a_silent_rank_ends_the_job_within_the_timeout(tmp_path):
     stall = partial(faults.stall_at, 2, 1)
     job = train_with("ddp", tmp_path / "run", "--rank_timeout", 10, prepare=stall)
-    job.processes[0].join(TIMEOUT)
-    job.processes[1].kill()
-    assert "did not answer within 10 s" in job.wait(1, -signal.SIGKILL).output
+    waiting, stalled = (log.read_text() for log in job.wait(1, 1).logs)
+    # NCCL would end the process at the timeout, so the warning must come before it.
+    named = f"keeping the others waiting: rank 1 on {host_name()}."
+    assert re.search(f"warning: Alive, but {named}\n.*within 10 s.*{named}", waiting, re.DOTALL)
+    assert re.search(r"Rank 1 on \S+ has been in one step for 20 s.*faults.py", stalled, re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -233,13 +285,18 @@ def test_the_script_starts_its_own_ranks_and_survives_a_signal_to_every_process(
 
 
 @pytest.mark.slow
-def test_torchrun_starts_the_script(tmp_path):
+def test_torchrun_starts_the_script_which_says_what_a_signal_would_cost(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    arguments = command(tmp_path / "run", "--max_steps", 1)
+    arguments = command(tmp_path / "run", "--max_steps", 3)
     with started([*launcher, "train_openfold.py", *arguments], tmp_path / "log") as process:
         assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
     assert Run(tmp_path / "run").config()["run"]["world_size"] == 2
+    log = (tmp_path / "log").read_text()
+    assert log.count("torchrun does not pass SIGUSR1 on") == 1
+    assert log.count("kills its workers 0 s after a signal, which may be too soon") == 1
 
 
 @pytest.mark.slow
@@ -262,14 +319,3 @@ def test_a_launcher_that_adds_the_local_rank_starts_the_script(launcher, tmp_pat
 def test_a_local_rank_without_a_launcher_is_refused(flag, tmp_path, capsys):
     assert main([flag, "train", *command(tmp_path / "run")]) == 1  # where a launcher puts it
     assert "this process is local rank 0" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_batch_script_trains(tmp_path, slurm_programs, monkeypatch):
-    for name, value in (ONE_TASK | {"SLURM_CPUS_PER_TASK": "8"}).items():
-        monkeypatch.setenv(name, value)
-    arguments = command(tmp_path / "my run", "--max_steps", 1)
-    with started(["bash", "scripts/slurm/train.sbatch", *arguments], tmp_path / "log") as process:
-        assert process.wait(TIMEOUT) == 0, (tmp_path / "log").read_text()
-    assert slurm_programs() == ["srun --kill-on-bad-exit=1 --cpus-per-task=8"]
-    assert Run(tmp_path / "my run").checkpoint()["global_step"] == 1

@@ -23,7 +23,8 @@ PROGRAMS = {
     "sbatch": 'while [[ $1 == --* ]]; do echo "$1" >> "$CALLS/options"; shift; done\n'
     'bash "$@"; echo "77;cluster"',
     "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
-    "python": 'printf "%s\\0" "${@:2}" >> "$CALLS/commands"; echo >> "$CALLS/commands"',
+    "python": 'if [[ $1 == -m ]]; then shift 4; exec "$@"; fi\n'  # past the supervisor
+    'printf "%s\\0" "${@:2}" >> "$CALLS/commands"; echo >> "$CALLS/commands"',
 }
 
 
@@ -59,6 +60,7 @@ def test_the_recipe_plans_both_stages(option, recipe, tmp_path, start_weights, m
     first, second = plans
     assert second.start.weights.source == str(first.options.output_dir / "weights.safetensors")
     assert [(p.setup.global_batch_size, p.setup.accumulation) for p in plans] == [(128, 16)] * 2
+    assert all(p.config.optimizer.clip_per_sample for p in plans)
     samples = [128 * p.options.last_step(128) for p in plans]
     assert samples == pytest.approx([10e6, 1.5e6], abs=128)
     assert [p.config.data.train.crop_size for p in plans] == [256, 384]

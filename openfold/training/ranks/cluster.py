@@ -10,6 +10,7 @@ from openfold.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
+RETRY_VARIABLE = "OPENFOLD_IS_RETRY"
 
 # World size, rank, local rank and ranks on this node, for Open MPI, then MPICH and Intel MPI.
 _MPI_VARIABLES = (
@@ -72,8 +73,13 @@ def find_placement(
 
 
 def is_requeued() -> bool:
-    """SLURM runs a requeued job's command again as it was, and it is the same run."""
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    """A requeued or retried job runs its command again as it was, and it is the same run."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0" or RETRY_VARIABLE in os.environ
+
+
+def host_name() -> str:
+    """Under SLURM, the name that `--exclude` takes."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def free_port() -> int:

@@ -2,10 +2,12 @@
 
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +16,8 @@ from torch import Tensor
 
 from openfold.errors import InputError
 from openfold.execution.sharding.group import ALONE, ShardGroup
-from openfold.training.ranks.cluster import Placement, free_port
+from openfold.training.ranks.cluster import Placement, free_port, host_name
+from openfold.training.ranks.heartbeats import SILENCE_SECONDS, Heartbeats
 
 T = TypeVar("T")
 # gloo raises plain RuntimeErrors, and those of transfers that share a failed link name no source.
@@ -34,6 +37,7 @@ class Ranks:
     local_rank: int = 0
     shards: ShardGroup = ALONE  # the ranks that hold the same samples as this one
     group_index: int | None = None  # of that group among all, if it has several ranks
+    hosts: tuple[str, ...] = ()  # of every rank, in a job of several
 
     @property
     def data_rank(self) -> int:
@@ -111,6 +115,7 @@ def joined(
         WORLD_SIZE=str(placement.world_size),
         LOCAL_RANK=str(device.index if device.type == "cuda" else placement.local_rank),
     )
+    port, heartbeats, beating = int(os.environ["MASTER_PORT"]), None, ExitStack()
     try:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
@@ -118,19 +123,32 @@ def joined(
             device_id=device if device.type == "cuda" else None,
         )
         _latest_group[:] = [dist.group.WORLD]
-        ranks.wait_for_all()
+        hosts, tokens = zip(*ranks.collect((host_name(), uuid.uuid4().hex)), strict=True)
+        if placement.world_size > 1:
+            ranks = replace(ranks, hosts=hosts)
+            connect = partial(_own_connection, placement.address, port, tokens[0])
+            heartbeats = Heartbeats(connect, ranks.rank, hosts, timeout_seconds)
+            beating.enter_context(heartbeats)
         yield ranks
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or _LOST_CONTACT.search(str(error))):
             raise
+        who = f"{heartbeats.who_is_lost()} " if heartbeats else ""
         raise InputError(
             f"Rank {placement.rank} has no contact with the other ranks (they meet at "
-            f"{placement.address}:{os.environ['MASTER_PORT']}): one has died, or did not answer "
-            f"within {timeout_seconds:g} s (--rank_timeout). Continue with --resume_from_ckpt "
-            f"auto. The cause: {str(error).splitlines()[0]}"
+            f"{placement.address}:{port}): one has died, or did not answer within "
+            f"{timeout_seconds:g} s (--rank_timeout). {who}Continue with --resume_from_ckpt auto. "
+            f"The cause: {str(error).splitlines()[0]}"
         ) from error
     finally:
+        beating.close()
         if placement.world_size == 1 and dist.is_initialized():
             dist.destroy_process_group()
     if placement.world_size > 1:  # not after an error: it would wait for ranks that may be gone
         dist.destroy_process_group()
+
+
+def _own_connection(address: str, port: int, token: str) -> dist.Store:
+    """The group's own may be busy waiting. Under torchrun, the store outlasts a restart."""
+    store = dist.TCPStore(address, port, timeout=timedelta(seconds=6 * SILENCE_SECONDS))
+    return dist.PrefixStore(f"heartbeats/{token}", store)

@@ -1,5 +1,6 @@
 """What the machine offers: the device of a rank, the best precision, the memory in use."""
 
+import logging
 import os
 import resource
 import sys
@@ -8,6 +9,11 @@ import torch
 
 from openfold.errors import InputError
 from openfold.training.ranks.cluster import Placement
+
+log = logging.getLogger(__name__)
+
+# With --gpus-per-task or --gpu-bind, SLURM shows each task its own GPU alone.
+_BINDING = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURMD_TRES_BIND"}
 
 
 def device_type(accelerator: str) -> str:
@@ -38,9 +44,13 @@ def claim_device(kind: str, placement: Placement) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     visible = torch.cuda.device_count()
-    # With --gpus-per-task or --gpu-bind, SLURM shows each task its own GPU alone.
-    binding = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & set(os.environ)
-    own_gpu = visible == 1 and placement.launcher == "slurm" and bool(binding)
+    own_gpu = visible == 1 and placement.launcher == "slurm" and bool(_BINDING & set(os.environ))
+    if own_gpu and placement.devices > 1:
+        log.warning(
+            "SLURM shows each task only its own GPU (--gpus-per-task or --gpu-bind), so NCCL may "
+            "fail to connect a node's GPUs, or go the slow way. Use --gpus-per-node=%d instead.",
+            placement.devices,
+        )
     if visible < placement.devices and not own_gpu:
         raise InputError(
             f"{placement.devices} rank(s) on this node need as many GPUs, but PyTorch "

@@ -1,13 +1,12 @@
 """Signals that ask a run to save and stop, and what SLURM is told afterwards."""
 
 import logging
-import os
-import re
 import signal
-import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from openfold.training.ranks import slurm
 
 log = logging.getLogger(__name__)
 
@@ -29,33 +28,25 @@ def handling(signals: Sequence[int], handler: Callable[[int, object], None]) -> 
 class StopRequest:
     """A signal handler that only takes note: the ranks agree to stop at the end of the step."""
 
-    def __init__(self) -> None:
+    def __init__(self, caution: str = "") -> None:
+        """`caution` is said at once, since the process may not live to the end of the step."""
         self.signal: int | None = None
+        self._caution = caution
 
     def __call__(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT == self.signal:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self.signal = self.signal or number
+        if self.signal is None:
+            self.signal = number
+            with suppress(RuntimeError):  # the signal came in the middle of another line
+                name = signal.Signals(number).name
+                log.info("Got %s: saving at the end of this step.%s", name, self._caution)
 
 
-def requeue_under_slurm(received: int) -> None:
+def requeue_under_slurm(received: int, launcher: str = "slurm") -> None:
     """Put a job that a signal has stopped back in the queue, unless SLURM is ending it."""
-    job = os.environ.get("SLURM_JOB_ID", "")
-    if not job.isdigit() or received == signal.SIGINT:
-        return
-    try:
-        # scancel sends SIGTERM too, and a cancelled job must stay cancelled.
-        if received == signal.SIGTERM and re.search(
-            r"JobState=(CANCELLED|COMPLETING)", _scontrol("show", "job", job)
-        ):
-            return
-        _scontrol("requeue", job)
-        log.info("Requeued SLURM job %s.", job)
-    except (OSError, subprocess.SubprocessError) as error:
-        reason = getattr(error, "stderr", None) or error
-        log.warning("Could not requeue SLURM job %s; submit it again. %s", job, reason)
-
-
-def _scontrol(*arguments: str) -> str:
-    command = ["scontrol", *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=60).stdout
+    # Without a launcher the job is someone's allocation, and SIGTERM is their `kill`.
+    is_meant = received == signal.SIGUSR1 or (received == signal.SIGTERM and launcher != "local")
+    job = slurm.own_job()
+    if job and is_meant and not slurm.why_it_ends(job):  # a cancelled job must stay cancelled
+        slurm.requeue(job)

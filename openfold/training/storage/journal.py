@@ -1,7 +1,9 @@
 """What a run tells its user: metrics.jsonl, optional loggers, progress, summary and report."""
 
 import logging
+import os
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
@@ -13,11 +15,13 @@ from tqdm.contrib import DummyTqdmFile
 
 from openfold.errors import InputError
 from openfold.model.evoformer import EvoformerStack
+from openfold.notices import TIMED
 from openfold.reports.history import GrowingHistory
 from openfold.reports.run_page import write_run_report
 from openfold.reports.standing import SUMMARY_NAME, Standing, write_standing
 from openfold.training.module import AlphaFoldModule, StepCallback, StepResult
 from openfold.training.planning.options import RunOptions
+from openfold.training.ranks.pace import Paces
 from openfold.training.selection.best_model import BestModel
 from openfold.training.selection.verdict import standing_of
 from openfold.training.storage.run_folder import MetricsFile, RunFolder
@@ -48,7 +52,10 @@ class Journal(StepCallback):
         self._writes = module.ranks.is_first
         self._file = MetricsFile(folder.metrics, module.progress.step) if self._writes else None
         self._history = GrowingHistory(folder.metrics)
-        self.loggers = [*loggers, *(_optional_loggers(module.options) if self._writes else [])]
+        run_id = self._best.files.run_id
+        self._own_loggers = _optional_loggers(module.options, run_id) if self._writes else []
+        self.loggers = [*loggers, *self._own_loggers]
+        self._paces = Paces(module.ranks.hosts)
         self._bar: tqdm | None = None
         self._next_report = self._next_summary = time.monotonic() + REPORT_EVERY_SECONDS
         self._steps, self._seconds, self._wait_seconds = 0, 0.0, 0.0
@@ -76,6 +83,7 @@ class Journal(StepCallback):
         self._steps += 1
         self._seconds += result.seconds
         self._wait_seconds += result.verdict.data_wait_seconds
+        self._paces.add(result.verdict.own_seconds)
         if self._bar is not None:
             summary = _summary(module.since_last_log.means(), self._seconds / self._steps)
             self._bar.set_postfix_str(summary, refresh=False)
@@ -90,9 +98,10 @@ class Journal(StepCallback):
 
     def _log_training(self, module: AlphaFoldModule, result: StepResult) -> None:
         progress, means = module.progress, module.since_last_log.take_means()
+        slowest = self._paces.take_slowest()
         if self._writes and self._bar is None:
-            summary = _summary(means, self._seconds / self._steps)
-            log.info("Step %d/%d: %s", progress.step, module.last_step, summary)
+            summary = _summary(means, self._seconds / self._steps) + (slowest and f"; {slowest}")
+            log.info("Step %d/%d: %s", progress.step, module.last_step, summary, extra=TIMED)
         means |= {
             "learning_rate": result.learning_rate,
             "loss_scale": result.loss_scale,
@@ -163,6 +172,10 @@ class Journal(StepCallback):
         for logger in self.loggers:
             with dispensable(_log_of(logger)):
                 logger.finalize("success")
+        for logger in self._own_loggers:
+            if isinstance(logger, WandbLogger):  # its upload at exit would come after a requeue
+                with dispensable(_log_of(logger)):
+                    logger.experiment.finish(exit_code=int(self._status == "failed"))
 
 
 def _log_of(logger: Logger) -> str:
@@ -213,22 +226,24 @@ def _summary(means: Mapping[str, float], seconds_per_step: float) -> str:
     return ", ".join([*(shown or ["skipped"]), f"{seconds_per_step:.2f} s/step"])
 
 
-def _optional_loggers(options: RunOptions) -> list[Logger]:
+def _optional_loggers(options: RunOptions, run_id: str | None) -> list[Logger]:
     loggers: list[Logger] = []
     if options.tensorboard:
         loggers.append(TensorBoardLogger(options.output_dir, name="tensorboard", version=""))
     if options.wandb:
-        loggers.append(_start_wandb(options))
+        loggers.append(_start_wandb(options, run_id))
     return loggers
 
 
-def _start_wandb(options: RunOptions) -> WandbLogger:
+def _start_wandb(options: RunOptions, run_id: str | None) -> WandbLogger:
     import wandb
 
+    # A branch from a checkpoint shares its parent's id, but not its folder.
+    own_id = uuid.uuid5(uuid.NAMESPACE_URL, f"{options.output_dir.resolve().as_uri()}#{run_id}").hex
     logger = WandbLogger(
         name=options.experiment_name,
         save_dir=options.output_dir,
-        id=options.wandb_id,
+        id=options.wandb_id or os.environ.get("WANDB_RUN_ID") or own_id,
         project=options.wandb_project or "openfold",
         entity=options.wandb_entity,
     )
