@@ -59,6 +59,8 @@ BENCHMARKS = {
     "scaling": Benchmark("a stack's peak memory by length", "stack", (256, 512, 1024), 128, 1),
     "batching": Benchmark("four short chains on tiny, as one batch and singly", "batched"),
     "plan": Benchmark("the memory plan against real steps", "step", (48, 96, 160), 32, 3),
+    "shards": Benchmark("checkpointed blocks on 1, 2 and 4 ranks", "stack", (256,), 128, 4),
+    "shards-step": Benchmark("a whole step's memory on 1, 2 and 4 ranks", "step", (256,), 128, 4),
     "data": Benchmark("reading, featurizing and loading", "data"),
     "convergence": Benchmark("steps and seconds until tiny has learned a chain", "convergence"),
 }

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from openfold.benchmarks.case import PEER, Case
+from openfold.benchmarks.hardware import CARDS, SHORTEST_KERNEL, Card
 from openfold.benchmarks.workloads import config_for, peer_stack, training_step
 from openfold.config import model_config
 from openfold.execution.stacks import run_block
@@ -32,8 +33,6 @@ from openfold.ops.precision import compute_precision
 from openfold.ops.triton.attention import IMPLEMENTATIONS
 from openfold.training.objective import Objective
 
-# Rules of thumb for an H100 in bf16.
-BYTES_PER_SECOND, FLOPS_PER_SECOND, SHORTEST_KERNEL = 3e12, 700e12, 5e-6
 _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FIRST_IS_NOT_READ = {
     *("copy_", "fill_", "zero_", "bernoulli_", "_foreach_copy_"),
@@ -176,16 +175,19 @@ def count_calls(case: Case, recompute: bool) -> int:
     return counter.calls
 
 
-def totals(launches: list[Launch]) -> dict[str, Any]:
-    slowest = (
-        max(x.bytes / BYTES_PER_SECOND, x.flops / FLOPS_PER_SECOND, SHORTEST_KERNEL)
-        for x in launches
+def roofline_seconds(launches: list[Launch], card: Card, precision: str) -> float:
+    flops = card.single_flops if precision == "32" else card.half_flops
+    return sum(
+        max(x.bytes / card.bytes_per_second, x.flops / flops, SHORTEST_KERNEL) for x in launches
     )
+
+
+def totals(launches: list[Launch]) -> dict[str, Any]:
     return {
         "launches": len(launches),
         "moved_bytes": sum(x.bytes for x in launches),
         "flops": sum(x.flops for x in launches),
-        "roofline_seconds": sum(slowest),
+        "roofline_seconds": roofline_seconds(launches, CARDS["H100"], "bf16"),
     }
 
 

@@ -15,6 +15,7 @@ from openfold.benchmarks.compare import Row
 from openfold.benchmarks.convergence.run import run_convergence
 from openfold.benchmarks.data.run import run_data_benchmark
 from openfold.benchmarks.gpu_counts import count_calls, gpu_counts
+from openfold.benchmarks.sharding import measure_sharding
 from openfold.errors import InputError
 from openfold.files import write_json
 from openfold.memory.capacity import format_bytes
@@ -83,6 +84,8 @@ def _measure(name: str, options: Options, has_peer: bool) -> list[Row]:
         ]
     if name == "gpu-counts":
         return [row | {"residues": c.residues} for c in cases for row in gpu_counts(c, has_peer)]
+    if name in ("shards", "shards-step"):
+        return [row for case in cases for row in measure_sharding(case, options.repeats)]
     if name == "calls":
         return [row for case in cases for row in _call_counts(case)]
     if name in ("scaling", "plan"):
@@ -109,6 +112,8 @@ def _table(rows: list[Row]) -> list[str]:
         "seconds_ratio": ("of tiny's time", "{:.2f}".format),
         "planned_bytes": ("planned", format_bytes),
         "peak_bytes": ("peak", format_bytes),
+        "of_one": ("of one rank's", "{:.2f}".format),
+        "throughput": ("of two apart", "{:.2f}".format),
         "aten_calls": ("aten calls", "{:,}".format),
         "launches": ("launches", "{:,}".format),
         "moved_bytes": ("moved", format_bytes),

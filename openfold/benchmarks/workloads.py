@@ -121,9 +121,13 @@ def randomize_(model: Network) -> Network:
     return model
 
 
-def _mostly_ones(size: int) -> Tensor:
-    """A tenth is masked, as in a padded batch, and the same tenth for both implementations."""
-    return torch.randperm(size, generator=torch.Generator().manual_seed(0)) >= size // 10
+def real_mask(*sizes: int) -> Tensor:
+    """A tenth of each of two axes is masked, as in a padded batch, and always the same tenth."""
+    rows, residues = (
+        (torch.randperm(size, generator=torch.Generator().manual_seed(0)) >= size // 10).float()
+        for size in sizes
+    )
+    return rows.outer(residues)[None]
 
 
 def _evoformer_run(case: Case, config: ConfigDict) -> Run:
@@ -140,8 +144,10 @@ def _evoformer_run(case: Case, config: ConfigDict) -> Run:
         randomize_(stack).train(train)
         m = torch.randn(1, case.rows, case.residues, settings.c_m, dtype=policy.compute_dtype)
         z = torch.randn(1, case.residues, case.residues, settings.c_z, dtype=m.dtype)
-    rows, residues = (_mostly_ones(size).to(m) for size in m.shape[1:3])
-    masks = {"msa_mask": rows.outer(residues)[None], "pair_mask": residues.outer(residues)[None]}
+    masks = {
+        "msa_mask": real_mask(*m.shape[1:3]).to(m),
+        "pair_mask": real_mask(*z.shape[1:3]).to(m),
+    }
     upstream = [torch.randn_like(x) for x in (m, z)] if train else []
 
     def forward(*state: Tensor) -> tuple[Tensor, ...]:

@@ -11,7 +11,8 @@ from openfold.execution.fusions.blocks import FUSIONS
 from openfold.execution.independent import Independent
 from openfold.execution.layer import LAYER_OF_KIND, Declaration, Layer, Route, following, recomputed
 from openfold.execution.routes import route_of, say_why_not_fused
-from openfold.execution.tiles import run_in_tiles
+from openfold.execution.sharding.tensor import group_of
+from openfold.execution.tiles import run_in_shards, run_in_tiles
 from openfold.ops.checking import Place
 from openfold.ops.fingerprint import see_through, unwrapped
 from openfold.ops.registry import REFERENCE
@@ -56,6 +57,8 @@ def independent(axis: str, *, attends: bool = False) -> Callable[[Method], Metho
             if len(arguments) > len(declared.parameters):
                 return method(layer, *arguments, **named)  # which refuses them
             by_name = dict(zip(declared.parameters, arguments, strict=False)) | named
+            if (group := group_of(by_name.values())) is not None:
+                return run_in_shards(layer, route, declared, by_name, group)
             return run_in_tiles(layer, route, declared, by_name)
 
         return _routed(method, run, independent_axis=axis)

@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from openfold.execution.packing import current_store, using_store
+from openfold.execution.sharding.tensor import checkpointed
 from openfold.ops.policy import PolicyModule
 from openfold.tracing import Findable
 
@@ -99,7 +99,7 @@ def recomputed(module: nn.Module, function: Callable[..., Any], *inputs: Any) ->
         return function(*inputs)
     if not torch.compiler.is_compiling():
         function = following(module, vars(module)["_route"], function)
-    return checkpoint(function, *inputs, use_reentrant=False)
+    return checkpointed(function, *inputs)
 
 
 class Observer(partial):

@@ -24,12 +24,27 @@ _MOST_VERDICTS = 4096
 
 Spec = tuple[tuple[str, Any], ...]  # each argument: (shape, dtype) for a tensor, else (None, it)
 
-# By kind and method: why it cannot run in tiles, if so, and the sizes that were checked.
-_verdicts: dict[tuple[str, int], tuple[str | None, dict[str, int]]] = {}
+# By kind, method and whether it may draw: why it cannot be cut, and the sizes that were checked.
+_verdicts: dict[tuple[str, int, bool], tuple[str | None, dict[str, int]]] = {}
 
 
 @constant_when_compiled
 def may_tile(kind: str, number: int, spec: Spec, device: torch.device) -> bool:
+    if fault := _fault(kind, number, spec, device, may_draw=True):
+        name = METHODS[number].name
+        say_once(f"{name} runs whole, not in tiles, and needs more memory: {fault}.")
+    return not fault
+
+
+def may_shard(kind: str, number: int, spec: Spec, device: torch.device) -> bool:
+    """Random numbers drawn for a part would depend on the number of ranks."""
+    if fault := _fault(kind, number, spec, device, may_draw=False):
+        name = METHODS[number].name
+        say_once(f"{name} is not sharded, so every rank gathers its inputs and runs it: {fault}.")
+    return not fault
+
+
+def _fault(kind: str, number: int, spec: Spec, device: torch.device, may_draw: bool) -> str | None:
     """Checked once, and again for longer inputs, on which alone an edit may act."""
     declared, layer = METHODS[number], LAYER_OF_KIND[kind]
     sizes: dict[str, int] = {}
@@ -37,27 +52,30 @@ def may_tile(kind: str, number: int, spec: Spec, device: torch.device) -> bool:
         for at, axis in declared.axes.get(argument, {}).items():
             if shape is not None and axis in POSITIONS and len(shape) >= -at:
                 sizes[axis] = max(sizes.get(axis, 0), min(shape[at], _LONGEST_CHECKED))
-    fault, checked = _verdicts.get((kind, number), (None, {}))
+    fault, checked = _verdicts.get((kind, number, may_draw), (None, {}))
     if not fault and any(size > checked.get(axis, 0) for axis, size in sizes.items()):
         if len(_verdicts) > _MOST_VERDICTS:
             _verdicts.clear()
-        fault = checking.isolated(_find_mixing, layer, declared, spec, sizes, device)
+        fault = checking.isolated(_find_mixing, layer, declared, spec, sizes, device, may_draw)
         largest = {axis: max(size, checked.get(axis, 0)) for axis, size in sizes.items()}
-        _verdicts[kind, number] = fault, largest
-    if fault:
-        say_once(f"{declared.name} runs whole, not in tiles, and needs more memory: {fault}.")
-    return not fault
+        _verdicts[kind, number, may_draw] = fault, largest
+    return fault
 
 
 def _find_mixing(
-    layer: nn.Module, declared: Independent, spec: Spec, sizes: dict[str, int], device: torch.device
+    layer: nn.Module,
+    declared: Independent,
+    spec: Spec,
+    sizes: dict[str, int],
+    device: torch.device,
+    may_draw: bool,
 ) -> str | None:
     """Each axis in turn has its real size while the others are short, so no trial is N³."""
     for long_axis in sizes:
         shortened = {
             axis: size if axis == long_axis else min(size, _FEW) for axis, size in sizes.items()
         }
-        compare = partial(_compare, layer, declared, spec, shortened)
+        compare = partial(_compare, layer, declared, spec, shortened, may_draw)
         try:
             try:
                 fault = compare(Place(device, torch.float64))
@@ -86,7 +104,12 @@ def _argument(
 
 
 def _compare(
-    layer: Any, declared: Independent, spec: Spec, sizes: dict[str, int], place: Place
+    layer: Any,
+    declared: Independent,
+    spec: Spec,
+    sizes: dict[str, int],
+    may_draw: bool,
+    place: Place,
 ) -> str | None:
     results, draws = [], []
     for most in (sizes[declared.axis], max(1, sizes[declared.axis] // 2)):
@@ -111,6 +134,8 @@ def _compare(
                 return f"it sets {kept[0]}, which would hold only the last tile's value"
             results.append(new.results(partial(torch.cat, outputs, declared.cut["return"])))
             draws.append(noise.count)
+    if draws[0] and not may_draw:
+        return "it draws random numbers"
     if draws[0] != draws[1]:
         return f"its {declared.axis} axis shares random numbers"
     if results[0][0].shape != results[1][0].shape or not all(

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from openfold.execution.sharding.tensor import COLUMNS, ROWS, Sharded, spread, whole
 from openfold.ops.matmul import is_concrete
 from openfold.ops.policy import ExecutionPolicy
+from openfold.ops.wrapped import local
 
 # Cutting takes more calls and copies, so a batch with less padding than this stays whole.
 LEAST_PADDED_SHARE = 0.15
@@ -23,7 +25,7 @@ def _ends(used: Tensor) -> list[int]:
 
 
 def _extents(masks: State) -> list[Extent]:
-    *msa_masks, pair_mask = (mask != 0 for mask in masks)
+    *msa_masks, pair_mask = (whole(mask) != 0 for mask in masks)
     residues = pair_mask.any(1) | pair_mask.any(2)
     for mask in msa_masks:
         residues |= mask.any(1)
@@ -37,7 +39,7 @@ def _extents(masks: State) -> list[Extent]:
 def _may_skip(x: Tensor, policy: ExecutionPolicy) -> bool:
     """A GPU would be waited for to read the masks, and a compiler would start anew on each size."""
     wanted = policy.skip_padding and policy.backend != "reference" and not policy.compile
-    return wanted and x.is_cpu and is_concrete(x) and len(x) > 1
+    return wanted and x.is_cpu and is_concrete(local(x)) and len(x) > 1
 
 
 def without_padding(
@@ -60,7 +62,7 @@ def without_padding(
     def cut(tensors: State) -> list[State]:
         parts = zip(*(x.split([count for _, count in groups]) for x in tensors), strict=True)
         return [
-            tuple(x[:, :r, :n].contiguous() for x, (r, n) in zip(part, extent, strict=True))
+            tuple(_cut(x, *sizes) for x, sizes in zip(part, extent, strict=True))
             for part, (extent, _) in zip(parts, groups, strict=True)
         ]
 
@@ -71,5 +73,23 @@ def without_padding(
     )
 
 
+def _cut(x: Tensor, rows: int, length: int) -> Tensor:
+    is_sharded = isinstance(x, Sharded) and x.ndim == 4
+    return _resized(x, rows, length) if is_sharded else x[:, :rows, :length].contiguous()
+
+
 def _padded_like(part: Tensor, x: Tensor) -> Tensor:
-    return F.pad(part, (0, 0, 0, x.shape[2] - part.shape[2], 0, x.shape[1] - part.shape[1]))
+    return _resized(part, *x.shape[1:3])
+
+
+def _resized(x: Tensor, rows: int, length: int) -> Tensor:
+    """Shards cut as one device does, or they would draw other dropout masks."""
+    more = {ROWS: rows - x.shape[ROWS], COLUMNS: length - x.shape[COLUMNS]}
+    if not isinstance(x, Sharded) or not more[x.axis]:
+        return F.pad(x, (0, 0, 0, more[COLUMNS], 0, more[ROWS]))
+    other = ROWS + COLUMNS - x.axis
+    if x.shape[other] == 1:
+        return spread(_resized(whole(x), rows, length), x.group, x.axis)
+    sizes = (rows, x.shape[COLUMNS]) if other == COLUMNS else (x.shape[ROWS], length)
+    moved = _resized(spread(x, x.group, other), *sizes)
+    return _resized(spread(moved, x.group, x.axis), rows, length)

@@ -16,6 +16,8 @@ from openfold.execution.fusions.blocks import FUSIONS
 from openfold.execution.layer import Route, following, observed, recomputed
 from openfold.execution.padding import State, without_padding
 from openfold.execution.routes import route_of
+from openfold.execution.sharding.group import ALONE, ShardGroup
+from openfold.execution.sharding.tensor import COLUMNS, ROWS, checkpointed, spread
 from openfold.ops.checking import Place
 from openfold.ops.policy import ExecutionPolicy
 
@@ -71,7 +73,11 @@ def run_block(block: nn.Module, *tensors: Tensor, recompute: bool) -> State:
 
 
 def run_stack(
-    blocks: Sequence[nn.Module], state: State, masks: State, policy: ExecutionPolicy
+    blocks: Sequence[nn.Module],
+    state: State,
+    masks: State,
+    policy: ExecutionPolicy,
+    shards: ShardGroup = ALONE,
 ) -> State:
     """Thread `state` through blocks that are called as `block(*state, *masks)` and return it.
 
@@ -85,15 +91,26 @@ def run_stack(
                 state = block(*state, *masks)
         return state
     routed = [(block, route_of(block, Place.of(state[0]))) for block in blocks]
-    run = partial(_run_routed, routed, policy=policy)
+    run = partial(_run_routed, routed, policy=policy, shards=shards)
+    state = _at_rest(state, shards)
     # An edited layer may read the padding, so it gets all of it.
     if all(route.wholly_fused for _, route in routed):
         return without_padding(run, state, masks, policy)
     return run(state, masks)
 
 
+def _at_rest(state: State, shards: ShardGroup) -> State:
+    """An MSA by columns and the pairs by rows, even if an edited block has gathered them."""
+    *msa, pair = state
+    return *(spread(x, shards, COLUMNS) for x in msa), spread(pair, shards, ROWS)
+
+
 def _run_routed(
-    blocks: Sequence[tuple[nn.Module, Route]], state: State, masks: State, policy: ExecutionPolicy
+    blocks: Sequence[tuple[nn.Module, Route]],
+    state: State,
+    masks: State,
+    policy: ExecutionPolicy,
+    shards: ShardGroup,
 ) -> State:
     steps: list[Step] = [
         (
@@ -110,7 +127,7 @@ def _run_routed(
             overwrite = may_overwrite and not torch.is_grad_enabled()
             if overwrite and not is_ours:
                 tensors = tuple(x.clone() for x in tensors)
-            tensors = call(recompute, overwrite, *tensors, *masks)
+            tensors = _at_rest(call(recompute, overwrite, *tensors, *masks), shards)
             is_ours = overwrite
         return tensors
 
@@ -125,5 +142,5 @@ def _run_routed(
             if len(group) == 1:  # It checkpoints itself, in parts, which needs less in backward.
                 state = run(group, True, *state)
             else:
-                state = checkpoint(partial(run, group, False), *state, use_reentrant=False)
+                state = checkpointed(partial(run, group, False), *state)
     return run(steps[count:], False, *state)

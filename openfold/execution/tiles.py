@@ -1,4 +1,4 @@
-"""Running a method as written, a few indices of its independent axis at a time."""
+"""Running a method as written, a few indices of its independent axis at a time or on a rank."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,9 @@ from torch._subclasses import FakeTensor
 from openfold.execution.independent import POSITIONS, Independent, call_by_name, tiles_of
 from openfold.execution.kernels.buffers import give_back_freed_pages
 from openfold.execution.layer import Route, recomputed
-from openfold.execution.mixing import may_tile
+from openfold.execution.mixing import Spec, may_shard, may_tile
+from openfold.execution.sharding.group import ShardGroup
+from openfold.execution.sharding.tensor import joined, part, whole
 from openfold.ops.checking import Place
 from openfold.ops.precision import compute_dtype
 from openfold.ops.tiling import tiling_for
@@ -33,11 +35,36 @@ def _row_bytes(layer: Any, declared: Independent, arguments: Mapping[str, Any], 
     for axis in declared.axes["return"].values():
         if axis in POSITIONS and axis != declared.axis:
             positions *= sizes.get(axis, 1)
-    linears = (part for part in layer.modules() if isinstance(part, nn.Linear))
-    width = max([2 * x.shape[-1], *(max(part.in_features, part.out_features) for part in linears)])
+    linears = (each for each in layer.modules() if isinstance(each, nn.Linear))
+    width = max([2 * x.shape[-1], *(max(each.in_features, each.out_features) for each in linears)])
     if declared.attends:
         width = max(width, layer.no_heads * x.shape[-2])
     return positions * width * compute_dtype(x).itemsize
+
+
+def _trial_for(arguments: Mapping[str, Any], first: Tensor) -> tuple[Spec, torch.device]:
+    spec = tuple(
+        (name, (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else (None, x))
+        for name, x in arguments.items()
+    )
+    return spec, first.device if Place.of(first).real else torch.device("cpu")
+
+
+def run_in_shards(
+    layer: Any, route: Route, declared: Independent, arguments: dict[str, Any], group: ShardGroup
+) -> Any:
+    """Each rank runs its part of the axis in tiles. A method that mixes it runs on all of it."""
+    names, total = declared.tiled_arguments(arguments)
+    if total > 1 and declared.name not in route.stock:
+        trial = _trial_for(arguments, arguments[names[0]])
+        if not route.kind or not may_shard(route.kind, declared.number, *trial):
+            names, total = [], 1
+    parts = {
+        name: part(x, group, declared.cut[name]) if name in names else whole(x)
+        for name, x in arguments.items()
+    }
+    result = run_in_tiles(layer, route, declared, parts)
+    return joined(result, group, declared.cut["return"], total)
 
 
 def run_in_tiles(layer: Any, route: Route, declared: Independent, arguments: dict[str, Any]) -> Any:
@@ -51,12 +78,8 @@ def run_in_tiles(layer: Any, route: Route, declared: Independent, arguments: dic
     first, tiling = arguments[names[0]], tiling_for(layer.policy, arguments[names[0]].device)
     most = tiling.rows(_row_bytes(layer, declared, arguments, names[0]))
     if most < total and declared.name not in route.stock:
-        spec = tuple(
-            (name, (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else (None, x))
-            for name, x in arguments.items()
-        )
-        device = first.device if Place.of(first).real else torch.device("cpu")
-        if not route.kind or not may_tile(route.kind, declared.number, spec, device):
+        trial = _trial_for(arguments, first)
+        if not route.kind or not may_tile(route.kind, declared.number, *trial):
             most = total
     if most >= total:
         return run(*arguments.values())

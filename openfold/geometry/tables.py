@@ -26,6 +26,7 @@ class Table(Findable):
         """The whole table on `tensor`'s device. It is shared: do not write to it."""
         # Fake tensors can neither meet a real copy nor outlive their mode.
         is_real = torch.compiler.is_compiling() or type(tensor) is Tensor
+        is_real = is_real or type(getattr(tensor, "local", None)) is Tensor  # a shard of one
         if is_real and _has_copy(id(self), tensor.device):
             return self._copies[tensor.device]
         return torch.tensor(self._array, device=tensor.device)

@@ -191,6 +191,8 @@ class PredictionJob:
         for other in self.predictors:
             if other is not task.predictor:
                 other.release()
+        if task.predictor.sample_shards > 1 and not self.options.save_outputs:
+            return task.predictor.predict(task.chains, task.seed), {}
         return task.predictor.predict_with_outputs(task.chains, task.seed)
 
     def _write(

@@ -24,15 +24,18 @@ from openfold.data.store import load_target
 from openfold.data.targets import chain_ids, named_chains
 from openfold.errors import InputError
 from openfold.execution.report import announce
+from openfold.execution.sharding.settings import check_shardable
 from openfold.features import Batch
 from openfold.files import PathLike
 from openfold.inference.folded import Folded
+from openfold.inference.followers import check_devices, run_sharded
 from openfold.memory.budget import fit_inference
 from openfold.memory.capacity import device_budget, format_bytes, host_memory, is_out_of_memory
 from openfold.model.model import AlphaFold
 from openfold.np.prediction import Prediction
 from openfold.np.protein import Protein
 from openfold.ops.policy import LEAN_TILE_BYTES, ExecutionPolicy, set_policy
+from openfold.ops.tiling import tile_bytes
 from openfold.weights.loading import LoadedWeights, model_from, read_weights
 
 logger = logging.getLogger(__name__)
@@ -81,6 +84,8 @@ class Predictor:
         chain_gap: The jump in residue index by which a monomer network sees a chain break.
         partial_weights: Parameters that the file lacks are left untrained.
         build: Makes the network from the config, for weights of your own subclass.
+        sample_shards: Spread each target over so many devices, from `device` on. The outputs with
+            channels for each pair, such as `Folded.pair`, are then on the host.
     """
 
     def __init__(
@@ -95,6 +100,7 @@ class Predictor:
         trust_pickle: bool = False,
         partial_weights: bool = False,
         build: Callable[[ConfigDict], AlphaFold] = AlphaFold,
+        sample_shards: int = 1,
     ) -> None:
         self.device = find_device(device)
         if not isinstance(weights, LoadedWeights):
@@ -102,6 +108,9 @@ class Predictor:
         self.path = Path(weights.source)
         self.model = model_from(weights, overrides, preset, partial=partial_weights, build=build)
         self.config = self.model.config
+        check_shardable(self.config, sample_shards)
+        check_devices(self.device, sample_shards)
+        self.sample_shards = sample_shards
         self.memory_budget = memory_budget
         self.chain_gap = chain_gap
         self._announced = False
@@ -124,6 +133,8 @@ class Predictor:
             gradients: Keep the last pass's graph, back to the parameters and to the features
                 "target_feat" and "msa_feat".
         """
+        if gradients and self.sample_shards > 1:
+            raise InputError("fold(gradients=True) needs a predictor without sample_shards.")
         chains = self.chains_of(sequence, name, alignment_dir, template)
         features, out, arrays, msa = self._forward(chains, seed, gradients)
         prediction = self._prediction(chains, arrays, msa, seed)
@@ -156,7 +167,10 @@ class Predictor:
 
     def predict(self, chains: Sequence[ChainData], seed: int = 0) -> Prediction:
         """The result depends on the chains, the weights, the settings and `seed` alone."""
-        return self.predict_with_outputs(chains, seed)[0]
+        if self.sample_shards == 1:
+            return self.predict_with_outputs(chains, seed)[0]
+        _, _, arrays, msa = self._forward(chains, seed, gradients=False, keep_all=False)
+        return self._prediction(chains, arrays, msa, seed)
 
     def predict_with_outputs(
         self, chains: Sequence[ChainData], seed: int = 0
@@ -166,7 +180,7 @@ class Predictor:
         return self._prediction(chains, arrays, msa, seed), tree.map_structure(_to_numpy, out)
 
     def _forward(
-        self, chains: Sequence[ChainData], seed: int, gradients: bool
+        self, chains: Sequence[ChainData], seed: int, gradients: bool, keep_all: bool = True
     ) -> tuple[Batch, Outputs, Outputs, np.ndarray]:
         """The features, the outputs, those of them that a `Prediction` holds, and the whole MSA."""
         self._check_length(sum(len(chain.sequence) for chain in chains))
@@ -176,7 +190,10 @@ class Predictor:
         sample = featurize(chains, self.config, "predict", seed, chain_gap=self.chain_gap)
         msa = alignment_tokens(chains, self.config)
         with torch.set_grad_enabled(gradients):
-            features, out = self._run_within_memory(collate([sample]), *msa.shape)
+            if self.sample_shards > 1:
+                features, out = self._run_sharded(collate([sample]), msa.shape, keep_all, seed)
+            else:
+                features, out = self._run_within_memory(collate([sample]), *msa.shape)
         arrays = {key: _to_numpy(out[key]) for key in _IN_A_PREDICTION if key in out}
         if not all(np.isfinite(arrays[key]).all() for key in ("final_atom_positions", "plddt")):
             half = self.config.globals.precision == "16"
@@ -188,7 +205,8 @@ class Predictor:
         """Refuse at once what no setting can fit: two pair representations, in half precision."""
         least = 4 * length**2 * self.config.globals.c_z
         is_gpu = self.device.type == "cuda"
-        if least > (total := device_budget(self.device) if is_gpu else host_memory()):
+        total = device_budget(self.device) * self.sample_shards if is_gpu else host_memory()
+        if least > total:
             raise InputError(
                 f"{length:,} residues need over {format_bytes(least)} with any settings, and "
                 f"{self.device} has {format_bytes(total)}. Predict overlapping parts instead."
@@ -212,7 +230,20 @@ class Predictor:
         sizes = config.data.predict
         sizes.max_msa_clusters = min(sizes.max_msa_clusters, rows + sizes.max_templates)
         sizes.max_extra_msa = min(sizes.max_extra_msa, rows)
-        return fit_inference(config, length, self.memory_budget, self.device)
+        return fit_inference(
+            config, length, self.memory_budget, self.device, None, self.sample_shards
+        )
+
+    def _run_sharded(
+        self, compact: CompactBatch, msa_shape: tuple[int, ...], keep_all: bool, seed: int
+    ) -> tuple[Batch, Outputs]:
+        """Once only: a rank that runs out of memory has left the others waiting."""
+        policy = self._plan(*msa_shape)
+        tiles = policy.tile_bytes or tile_bytes(self.device)
+        set_policy(self.model, dataclasses.replace(policy, tile_bytes=tiles))
+        return run_sharded(
+            self.model, compact, self.device, self.sample_shards, keep_all, seed % 2**63
+        )
 
     def _run_within_memory(
         self, compact: CompactBatch, rows: int, length: int
@@ -232,7 +263,7 @@ class Predictor:
         raise InputError(
             f"{length:,} residues do not fit in the memory of {self.device}, even in the smallest "
             "tiles. Try --precision bf16, fewer MSA rows (--set data.predict.max_msa_clusters=128 "
-            "--set data.predict.max_extra_msa=1024) or a larger device; devices do not pool memory"
+            "--set data.predict.max_extra_msa=1024), a larger device, or several (--sample_shards)"
         )
 
     def _prediction(

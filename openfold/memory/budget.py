@@ -53,7 +53,7 @@ def fit_training(
     planner = Planner(config, device.type, layout, model=model, longest=longest)
     budget = budget or device_budget(device, planner.layout.local_ranks)
     try:
-        policy = _fastest_policy(planner, budget, keep_checkpointing)
+        policy = fastest_policy(planner, budget, keep_checkpointing)
     except UntraceableError as error:
         policy = planner.policy
         logger.warning("%s Training takes the config's own checkpointing.", error)
@@ -88,7 +88,7 @@ def _choices(planner: Planner, keep_checkpointing: bool) -> list[ExecutionPolicy
     return list(planner.levels().values())
 
 
-def _fastest_policy(
+def fastest_policy(
     planner: Planner, budget: int, keep_checkpointing: bool
 ) -> ExecutionPolicy | None:
     shape, choices = training_shape(planner), _choices(planner, keep_checkpointing)
@@ -137,10 +137,14 @@ def _refuse(planner: Planner, leanest: ExecutionPolicy, budget: int) -> NoReturn
 
 
 @lru_cache(maxsize=8)
-def _inference_planner(settings: str, device_type: str, layout: Layout | None) -> Planner:
+def _inference_planner(
+    settings: str, device_type: str, layout: Layout | None, shards: int
+) -> Planner:
     """One planner serves all targets of a run, so that it can reuse its traces."""
     config = config_from_dict(json.loads(settings))
-    return Planner(config, device_type, layout, "eval" if layout else "predict")
+    if layout:
+        return Planner(config, device_type, layout, "eval")
+    return Planner(config, device_type, Layout.of_shards(shards), "predict")
 
 
 def fit_inference(
@@ -149,13 +153,14 @@ def fit_inference(
     budget: int | None,
     device: torch.device,
     layout: Layout | None = None,
+    shards: int = 1,
 ) -> ExecutionPolicy:
     """The largest tiles in which a target fits. With a `layout`, it is a training run's validation.
 
     A target is refused if it exceeds the budget that was given, or the host's memory, where running
     out would end the process. On a GPU it is worth a try, because that error can be caught.
     """
-    planner = _inference_planner(json.dumps(config_to_dict(config)), device.type, layout)
+    planner = _inference_planner(json.dumps(config_to_dict(config)), device.type, layout, shards)
     shape, choices = planner.shape(length), planner.tile_sizes(planner.policy)
     limit = budget or device_budget(device, planner.layout.local_ranks)
     for policy in choices:
@@ -166,10 +171,10 @@ def fit_inference(
             say_once(f"{error} The smallest tiles are used.")
             return choices[-1]
     needed = planner.footprint(choices[-1], shape).total
-    if budget or (device.type == "cpu" and needed > host_memory()):
+    if budget or (device.type == "cpu" and needed * planner.layout.sample_shards > host_memory()):
         raise InputError(
             f"{length:,} residues need {format_bytes(needed)} even in small tiles, and the memory "
-            f"budget is {format_bytes(limit)}. Try --precision bf16, or fewer MSA rows "
-            f"(data.{planner.mode}.max_msa_clusters and max_extra_msa)."
+            f"budget is {format_bytes(limit)}. Try --precision bf16, more --sample_shards, or "
+            f"fewer MSA rows (data.{planner.mode}.max_msa_clusters and max_extra_msa)."
         )
     return choices[-1]

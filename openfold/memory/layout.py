@@ -13,6 +13,11 @@ class Layout:
     bucket_elements: int | None = None  # in ZeRO's reduce buckets together; None is one whole model
     sample_shards: int = 1  # ranks that hold one sample
 
+    @classmethod
+    def of_shards(cls, shards: int) -> "Layout":
+        """That of a prediction."""
+        return cls(world_size=shards, local_ranks=shards, sample_shards=shards)
+
     @property
     def gradients_arrive_late(self) -> bool:
         """Whether gradients take up memory only as the backward pass frees activations."""

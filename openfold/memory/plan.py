@@ -62,7 +62,8 @@ class Planner:
 
     @cached_property
     def _tracer(self) -> Tracer:
-        return Tracer(self.config, self.device_type, self.mode == "train", model=self._model)
+        train, shards = self.mode == "train", self.layout.sample_shards
+        return Tracer(self.config, self.device_type, train, model=self._model, shards=shards)
 
     def shape(self, residues: int) -> Shape:
         loaders = self.config.data.data_module.data_loaders
@@ -79,6 +80,9 @@ class Planner:
         activations = found.activations
         if self.mode == "train" and layout.gradients_arrive_late:
             activations = max(0, found.with_gradients - self.state.gradients)
+        if self.mode == "train" and self.config.optimizer.get("clip_per_sample"):
+            # A sample's gradient in pieces and in one piece, and the sum of the batch so far.
+            activations += self._network.trained_bytes * (2 + (shape.batch_size > 1))
         if self.mode == "train" and layout.zero_stage:
             # ZeRO's update flattens its shard of the gradients, which stage 1 has to copy first.
             shard = self.state.optimizer // 3
@@ -91,7 +95,8 @@ class Planner:
         if not self._network.is_stock:
             explicit = replace(explicit, backend="reference")
         bound = activation_bound(self.config, explicit, shape, self.mode == "train")
-        return 2 * self.state.total + bound <= budget
+        clipping = 3 * self._network.trained_bytes * self.config.optimizer.get("clip_per_sample", 0)
+        return 2 * self.state.total + bound + clipping <= budget
 
     def fits(self, policy: ExecutionPolicy, shape: Shape, budget: int) -> bool:
         if self.state.total > budget:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from openfold.memory.budget import training_shape
 from openfold.memory.capacity import device_budget, format_bytes, usable_gpu_memory
 from openfold.memory.layout import Footprint, Layout
-from openfold.memory.plan import Planner
+from openfold.memory.plan import SIZE_STEP, Planner
 from openfold.ops.policy import ExecutionPolicy
 from openfold.settings.crop import crop_in_effect
 
@@ -25,6 +25,7 @@ NOT_MODELLED = [
     "the uncropped truth of a complex, and validation on whole chains",
 ]
 _PARTS = ("parameters", "gradients", "optimizer", "ema", "buckets", "activations")
+_FIRST_GUESS = 1024
 Report = dict[str, Any]
 
 
@@ -71,7 +72,7 @@ def training_report(planner: Planner, budget: int, as_configured: bool = False) 
 
 
 def prediction_report(planner: Planner, budget: int, lengths: Sequence[int]) -> Report:
-    """Each length in the largest tiles that fit, or else in the smallest."""
+    """Each length in the largest tiles that fit, or the smallest. With none, the longest."""
 
     def entry(length: int, choices: list[ExecutionPolicy]) -> Report:
         shape = planner.shape(length)
@@ -79,10 +80,16 @@ def prediction_report(planner: Planner, budget: int, lengths: Sequence[int]) -> 
         return _entry(planner.footprint(policy, shape), budget)
 
     choices = planner.tile_sizes(planner.policy)
+    search = {}
+    if not lengths:
+        longest = planner.largest_crop(choices[-1], planner.shape(_FIRST_GUESS), budget)
+        search, lengths = {"longest": longest}, [longest or SIZE_STEP]
     entries = {str(length): entry(length, choices) for length in lengths}
     return _heading(planner, budget) | {
         "peak_bytes": max(found["peak_bytes"] for found in entries.values()),
         "lengths": entries,
+        "sample_shards": planner.layout.sample_shards,
+        **search,
     }
 
 
@@ -95,13 +102,15 @@ def plan_memory(
     as_configured: bool = False,
     longest: int | None = None,
     predict: Sequence[int] = (),
+    longest_prediction: bool = False,
 ) -> Report:
     """The plan of training or, with `predict`, of predicting chains of those lengths."""
     if budget is None and device_type == "cuda" and not torch.cuda.is_available():
         budget = usable_gpu_memory(ABSENT_GPU_BYTES)
     budget = budget or device_budget(torch.device(device_type), layout.local_ranks)
-    if predict:
-        return prediction_report(Planner(config, device_type, mode="predict"), budget, predict)
+    if predict or longest_prediction:
+        planner = Planner(config, device_type, Layout.of_shards(layout.sample_shards), "predict")
+        return prediction_report(planner, budget, predict)
     planner = Planner(config, device_type, layout, longest=longest)
     return training_report(planner, budget, as_configured)
 
@@ -129,8 +138,11 @@ def _training_lines(report: Report) -> list[str]:
     length = f"crop {shape['residues']}"
     if not report.get("cropped", True):
         length = f"no crop, a chain of {shape['residues']} residues (--longest)"
+    holders = f"{layout['world_size']} rank(s)"
+    if (shards := layout.get("sample_shards", 1)) > 1:
+        holders = f"{layout['world_size'] // shards} group(s) of {shards} ranks"
     lines = [
-        f"Batch of {shape['batch_size']} on each of {layout['world_size']} rank(s){zero}: "
+        f"Batch of {shape['batch_size']} on each of {holders}{zero}: "
         f"{length}, {shape['clusters']} clusters, {shape['extra_rows']} extra rows, "
         f"{shape['templates']} templates.",
         "",
@@ -147,7 +159,8 @@ def _training_lines(report: Report) -> list[str]:
     ]
 
 
-def format_report(report: Report) -> str:
+def format_report(report: Report, more: Sequence[str] = ()) -> str:
+    """`more` are lines to go after the figures."""
     device = "a GPU" if report["device"] == "cuda" else "a CPU (--accelerator gpu plans for a GPU)"
     lines = [
         f"{report['preset']} in precision {report['precision']} on {device}, with a budget of "
@@ -157,4 +170,8 @@ def format_report(report: Report) -> str:
         lines += _training_lines(report)
     else:
         lines += ["", *_table("residues", report["lengths"], ("parameters", "activations"))]
-    return "\n".join([*lines, "", "Not modelled:", *(f"- {item}" for item in NOT_MODELLED)])
+        if (shards := report.get("sample_shards", 1)) > 1:
+            lines.append(f"The figures are for each of the {shards} ranks that hold a target.")
+        if "longest" in report:
+            lines.append(f"Longest prediction that fits: {report['longest'] or 'none'}.")
+    return "\n".join([*lines, *more, "", "Not modelled:", *(f"- {item}" for item in NOT_MODELLED)])

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from openfold.execution.packing import sharing_weights
 from openfold.execution.report import edits_in
+from openfold.execution.sharding.tensor import Sharded
 from openfold.execution.stacks import run_block
 from openfold.memory.meters import TensorMeter, size_of, trainable_bytes
 from openfold.memory.shortcuts import FakeMeter
 from openfold.model.stack import Stack
 from openfold.ops.policy import PolicyModule, set_policy
+from openfold.ops.wrapped import local
 
 
 @dataclass
@@ -78,10 +80,12 @@ class _StandIn(PolicyModule):
         key = (self._example, recompute, *needs_gradient, *(x.shape for x in state))
         if key not in ledger.kept:
             ledger.kept[key] = self._measure(inputs, recompute)
+        extra: int | None = ledger.kept[key]
         if recompute and ledger.offload:
-            ledger.offloaded += ledger.kept[key] + size_of(*state)
-            return _Keep.apply(None, self.weights, *state)
-        return _Keep.apply(ledger.kept[key], self.weights, *state)
+            ledger.offloaded += ledger.kept[key] + size_of(*map(local, state))
+            extra = None
+        parts = zip(state, _Keep.apply(extra, self.weights, *map(local, state)), strict=True)
+        return tuple(x.like(part) if isinstance(x, Sharded) else part for x, part in parts)
 
     def _measure(self, inputs: tuple[Tensor, ...], recompute: bool) -> int:
         """What a real block keeps for the backward pass, beside its inputs and outputs."""
@@ -93,7 +97,7 @@ class _StandIn(PolicyModule):
         hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
         with hidden, sharing_weights(self.policy):
             outputs = run_block(example, *copies, recompute=recompute)
-        return meter.live - before - size_of(*outputs)
+        return meter.live - before - size_of(*map(local, outputs))
 
 
 def shorten_(stack: Stack, ledger: Ledger) -> None:

@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import (
 
 from openfold.errors import InputError
 from openfold.execution.report import edits_in
+from openfold.execution.sharding.group import ShardGroup, shard
 from openfold.features import SCHEMA, select_pass
 from openfold.losses import tiles as loss_tiles
 from openfold.losses.total import AlphaFoldLoss
@@ -43,7 +44,7 @@ class Trace:
     offloaded: int  # on the host
 
 
-def _empty_network(config: ConfigDict, train: bool, model: nn.Module | None = None) -> nn.Module:
+def empty_network(config: ConfigDict, train: bool, model: nn.Module | None = None) -> nn.Module:
     """The network on the meta device, frozen and adapted as a training run would have it.
 
     `model` is one that is already built and prepared. It is copied without its values.
@@ -80,7 +81,7 @@ def network_of(config: ConfigDict, train: bool) -> Network:
     """Asked for each target, so remembered."""
     key = repr((config.model.to_dict(), train and config.finetune.to_dict()))
     if key not in _networks:
-        _networks[key] = Network.of(_empty_network(config, train))
+        _networks[key] = Network.of(empty_network(config, train))
     return _networks[key]
 
 
@@ -127,7 +128,10 @@ def policy_on(device_type: str, policy: ExecutionPolicy) -> ExecutionPolicy:
 
 
 class Tracer:
-    """Measures training steps or predictions of one network. `shorten` uses stand-in blocks."""
+    """Measures training steps or predictions of one network. `shorten` uses stand-in blocks.
+
+    With several `shards`, it is the first of them, whose parts are the largest.
+    """
 
     def __init__(
         self,
@@ -136,11 +140,14 @@ class Tracer:
         train: bool,
         shorten: bool = True,
         model: nn.Module | None = None,
+        shards: int = 1,
     ) -> None:
         self._config, self._device_type = config, device_type
         # An edited layer may hold a real constant.
         self._mode, self._ledger = FakeTensorMode(allow_non_fake_inputs=True), Ledger()
-        self._model = _empty_network(config, train, model)
+        self._model = empty_network(config, train, model)
+        self._shards = ShardGroup(shards)
+        shard(self._model, self._shards)
         with self._faking():
             for module in list(self._model.modules()):
                 if shorten and isinstance(module, Stack):
@@ -177,7 +184,8 @@ class Tracer:
         set_policy(model, policy_on(self._device_type, eager))
         with self._faking(), torch.set_grad_enabled(model.training):
             batch = synthetic_batch(config, shape, labels=model.training)
-            pairs = shape.batch_size * shape.residues**2 * (shape.passes > 1)
+            rows = self._shards.lengths(shape.residues)[0]
+            pairs = shape.batch_size * rows * shape.residues * (shape.passes > 1)
             recycled = torch.empty(pairs, config.globals.c_z, dtype=policy.compute_dtype)
             ledger.meter.count(recycled, *batch.values())
             labels = select_pass(batch, -1)

@@ -13,6 +13,9 @@ from torch import Tensor
 from openfold import features
 from openfold.execution.compiling import begin_replay, compilable, replays_graphs
 from openfold.execution.packing import sharing_weights
+from openfold.execution.sharding.batches import gather_small, spread_features
+from openfold.execution.sharding.group import Shardable
+from openfold.execution.sharding.tensor import ROWS, spread, whole
 from openfold.features import Batch
 from openfold.geometry.atoms import atom14_masks, atom14_to_atom37, pseudo_beta
 from openfold.geometry.vectors import distances, masked_mean, pair_mask
@@ -44,7 +47,7 @@ class Recycled(NamedTuple):
     positions: Float[Tensor, "batch res 37 3"]
 
 
-class AlphaFold(PolicyModule):
+class AlphaFold(PolicyModule, Shardable):
     def __init__(self, config: ConfigDict) -> None:
         super().__init__()
         check_config(config)
@@ -82,6 +85,7 @@ class AlphaFold(PolicyModule):
             if self.is_multimer:
                 outputs["asym_id"] = batch["asym_id"]
             outputs |= self.aux_heads(outputs)
+        outputs = gather_small(outputs, self.shards)
         return outputs if batched else _without_batch_axis(outputs)
 
     def _recycle(self, batch: Batch) -> dict[str, Any]:
@@ -95,7 +99,8 @@ class AlphaFold(PolicyModule):
         for index in range(passes):
             last = index == passes - 1
             with torch.set_grad_enabled(last and torch.is_grad_enabled()):
-                trunk = self._trunk(features.select_pass(batch, index), previous)
+                inputs = spread_features(features.select_pass(batch, index), self.shards)
+                trunk = self._trunk(inputs, previous)
                 if kept is not None:
                     trunk = Trunk(*tree.map_structure(_chooser(settled), kept, trunk))
                 outputs = self._structure(trunk, batch)
@@ -103,6 +108,7 @@ class AlphaFold(PolicyModule):
             recycles = recycles.where(settled, index)
             if may_stop and index > 0:
                 settled |= _movement(previous.positions, positions, batch["seq_mask"]) <= tolerance
+                settled = self.shards.from_first(settled)
                 # A sample that has settled keeps its result while its neighbours go on.
                 last, kept = last or bool(settled.all()), trunk if settled.any() else None
             if last:
@@ -116,7 +122,7 @@ class AlphaFold(PolicyModule):
         zero = mask.new_zeros((), dtype=self.policy.compute_dtype)
         return Recycled(
             zero.expand(*mask.shape, settings.c_m),
-            zero.expand(*mask.shape, mask.shape[-1], settings.c_z),
+            spread(zero.expand(*mask.shape, mask.shape[-1], settings.c_z), self.shards, ROWS),
             mask.new_zeros((*mask.shape, rc.atom_type_num, 3)),
         )
 
@@ -152,7 +158,7 @@ class AlphaFold(PolicyModule):
             z = self.extra_msa_stack(extra, z, batch["extra_msa_mask"] * residues[:, None], pairs)
             del extra
         m, z, s = self.evoformer(m, z, msa_mask=msa_mask, pair_mask=pairs)
-        return Trunk(m[:, :clusters], z, s)
+        return Trunk(m[:, :clusters], z, whole(s))
 
     @compilable
     def _structure(self, trunk: Trunk, batch: Batch) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from openfold.execution.padding import State
+from openfold.execution.sharding.group import Shardable
 from openfold.execution.stacks import run_stack
 from openfold.ops.policy import PolicyModule, set_policy
 from openfold.ops.precision import compute_precision, to_compute
@@ -21,7 +22,7 @@ def accept_upstream_options(owner: nn.Module, options: dict[str, Any]) -> None:
             raise TypeError(f"{type(owner).__name__} got an unexpected argument {name!r}")
 
 
-class Stack(PolicyModule):
+class Stack(PolicyModule, Shardable):
     def __init__(self, blocks: Iterable[nn.Module], upstream_options: dict[str, Any]) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
@@ -38,6 +39,7 @@ class Stack(PolicyModule):
                 tuple(one_batch_axis(to_compute(x).contiguous(), 3) for x in state),
                 tuple(one_batch_axis(mask, 2) for mask in masks),
                 self.policy,
+                self.shards,
             )
         return tuple(
             result.reshape(*x.shape[:-3], *result.shape[1:])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from openfold.ops.precision import compute_dtype
+from openfold.ops.wrapped import local
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Place(NamedTuple):
     def of(cls, x: Tensor) -> "Place":
         if x.is_meta:
             return cls(x.device, x.dtype, False)
-        return cls(x.device, compute_dtype(x), not isinstance(x, FakeTensor))
+        return cls(x.device, compute_dtype(x), not isinstance(local(x), FakeTensor))
 
     def __str__(self) -> str:
         return f"on {self.device} in {str(self.dtype).removeprefix('torch.')}"

@@ -18,6 +18,7 @@ from openfold.ops.checking import Place, Samples, disagreement, isolated
 from openfold.ops.policy import ExecutionPolicy
 from openfold.ops.portable import products
 from openfold.ops.portable.layer_norm import Affine, layer_norm
+from openfold.ops.wrapped import Wrapped
 from openfold.settings.legacy import say_once
 from openfold.tracing import constant_when_compiled
 
@@ -92,6 +93,9 @@ class Primitive(fingerprint.StandsFor):
     def __call__(
         self, x: Tensor, *rest: Any, policy: ExecutionPolicy | None = None, **named: Any
     ) -> Tensor:
+        for argument in (x, *rest, *named.values()):
+            if isinstance(argument, Wrapped):
+                return argument.run_op(self, (x, *rest), named, policy)
         wanted = "auto" if policy is None else policy.backend
         for name in usable_backends(self.name, wanted, *Place.of(x)):
             backend = BACKENDS[self.name][name]

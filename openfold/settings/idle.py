@@ -171,6 +171,8 @@ def _optimizer_causes(settings: Settings) -> Iterator[Cause]:
         yield Cause("optimizer.total_steps optimizer.final_share", why)
     if shape != "wsd":
         yield Cause("optimizer.decay_share", why)
+    if settings["optimizer.clip_norm"] is None:
+        yield Cause("optimizer.clip_per_sample", "while optimizer.clip_norm is null")
     if settings["optimizer.name"] != "muon":
         yield Cause("optimizer.muon.*", "unless optimizer.name is 'muon'")
     if settings["optimizer.weight_decay"] == 0:

@@ -17,7 +17,7 @@ TOO_DEEP = f"nested more than {MAX_DEPTH} deep."
 # By the last word of a setting, or a flag's name. Time or memory grows with each of these.
 _MOST = {
     "no_*blocks no_*layers no_heads* no_*points *transition_n num_blocks": 1024,
-    "max_recycling_iters num_recycles max_templates num_workers devices": 1024,
+    "max_recycling_iters num_recycles max_templates num_workers devices sample_shards": 1024,
     "c_* no_bins num_classes relpos_k max_relative_chain lora_rank": 16_384,
     "batch_size accumulate_grad_batches num_nodes num_seeds min_template_age_days": 100_000,
     "crop_size residues predict longest rows repeats": 100_000,

@@ -13,10 +13,11 @@ from torch import nn
 
 from openfold.errors import InputError
 from openfold.execution.report import announce
+from openfold.execution.sharding.group import Shardable, shard
 from openfold.losses.total import Loss
 from openfold.memory.budget import fit_training
 from openfold.model.model import AlphaFold
-from openfold.ops.policy import ExecutionPolicy, set_policy
+from openfold.ops.policy import ExecutionPolicy, policy_of, set_policy
 from openfold.training.module import AlphaFoldModule
 from openfold.training.objective import Objective
 from openfold.training.optimizers.ema import WeightAverage
@@ -26,6 +27,7 @@ from openfold.training.planning.idle import say_what_an_own_optimizer_replaces
 from openfold.training.planning.options import RunOptions, Setup
 from openfold.training.planning.start import Start
 from openfold.training.ranks.group import Ranks
+from openfold.training.ranks.mesh import common_policy
 from openfold.training.ranks.signals import StopRequest
 from openfold.weights.assign import assign_weights_
 from openfold.weights.finetune import prepare_finetuning_
@@ -101,6 +103,8 @@ def build_module(
     _check_same_start(start, ranks)
     if isinstance(additions.model, nn.Module):  # each rank's script may have drawn other weights
         ranks.copy_from_first_([*model.parameters(), *model.buffers()])
+    if ranks.shards.size > 1:
+        _shard(model, ranks)
     # Before the strategy, which hangs hooks and shards on the parameters.
     average = WeightAverage(model, setup.config.ema.decay)
     objective = Objective(model, setup.config, additions.extra_losses)
@@ -109,14 +113,25 @@ def build_module(
     if start.checkpoint:
         module.restore(start.checkpoint.state)
     trained = sum(p.numel() for p in strategy.parameters.values())
+    shards = f" / {setup.sample_shards} shards" * (setup.sample_shards > 1)
     log.info(
-        "Training %s parameters of %s in precision %s: %s, %d %s rank(s) x batch %d x "
+        "Training %s parameters of %s in precision %s: %s, %d %s rank(s)%s x batch %d x "
         "accumulation %d = %d samples a step, until step %d.",
         *(f"{trained:,}", setup.config.preset, setup.config.globals.precision),
-        *(strategy.description, ranks.world_size, ranks.device.type),
+        *(strategy.description, ranks.world_size, ranks.device.type, shards),
         *(setup.batch_size, setup.accumulation, setup.global_batch_size, module.last_step),
     )
     return module
+
+
+def _shard(model: nn.Module, ranks: Ranks) -> None:
+    if not any(isinstance(part, Shardable) for part in model.modules()):
+        raise InputError(
+            f"--sample_shards has nothing to spread: {type(model).__name__} holds no AlphaFold and "
+            "none of its stacks."
+        )
+    set_policy(model, common_policy(lambda: policy_of(model), ranks))
+    shard(model, ranks.shards)
 
 
 def _check_same_start(start: Start, ranks: Ranks) -> None:

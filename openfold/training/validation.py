@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 import torch
@@ -15,6 +15,7 @@ from openfold.data.collate import CompactBatch
 from openfold.data.expand import expand
 from openfold.data.loading.loaders import ValidationLoader
 from openfold.errors import InputError
+from openfold.execution.sharding.group import ALONE, shard
 from openfold.losses.total import Loss
 from openfold.memory.budget import fit_inference
 from openfold.memory.capacity import is_out_of_memory
@@ -26,6 +27,7 @@ from openfold.training.objective import Objective
 from openfold.training.planning.options import Setup
 from openfold.training.progress import ValidationProgress
 from openfold.training.ranks.group import Ranks
+from openfold.training.ranks.mesh import FromFirstShard, common_policy
 from openfold.training.tally import Tally, Totals, as_totals, sum_samples
 from openfold.weights.finetune import unmerged_state_dict
 
@@ -62,11 +64,19 @@ class Validator:
         self._stderr = sys.stderr  # before the training bar takes its place
         self._objective = Objective(model, setup.config, extra_losses)
         self._config, self._ranks = setup.config, ranks
-        self._policy_for = cache(
-            lambda length: fit_inference(
-                setup.config, length, setup.memory_budget, ranks.device, setup.layout
-            )
+        layout, scorers = setup.layout, ranks
+        if loader is None:  # then only the first rank scores, a crop for the report
+            shard(model, ALONE)
+            layout, scorers = replace(layout, sample_shards=1), Ranks(ranks.device)
+        self._shards = scorers.shards
+        fit = partial(
+            fit_inference,
+            setup.config,
+            budget=setup.memory_budget,
+            device=ranks.device,
+            layout=layout,
         )
+        self._policy_for = cache(lambda length: common_policy(partial(fit, length), scorers))
 
     def run(
         self, interrupted: Callable[[], bool], max_batches: int | None = None
@@ -92,12 +102,16 @@ class Validator:
         self, interrupted: Callable[[], bool], max_batches: int | None = None
     ) -> Iterator[CompactBatch]:
         """An error ends them and is kept, since the other ranks expect this one in `finish`."""
-        assert self.loader is not None
-        try:
+
+        def until_interrupted() -> Iterator[CompactBatch]:
+            assert self.loader is not None
             for compact in islice(self.loader, max_batches):
                 if interrupted() or self.failure is not None:
                     return
                 yield compact
+
+        try:
+            yield from FromFirstShard(until_interrupted(), self._shards)
         except Exception as error:
             self.failure = error
 
@@ -112,10 +126,13 @@ class Validator:
         try:
             totals = self.score(compact, show=index == 0) if real else {}
         except Exception as error:
+            if self._shards.size > 1:  # the others wait inside the network, and not in `finish`
+                raise
             self.failure = error
             return
-        self._skipped += compact.skipped + real - int(totals.get("loss", (0, 0))[1])
-        self._tally.add(totals)
+        if self._shards.rank == 0:
+            self._skipped += compact.skipped + real - int(totals.get("loss", (0, 0))[1])
+            self._tally.add(totals)
         self._batches_left -= 1
         self._progress.advance()
 
@@ -142,10 +159,13 @@ class Validator:
         try:
             return self._score(compact, show)
         except (RuntimeError, MemoryError, InputError) as error:
-            if not (isinstance(error, InputError) or is_out_of_memory(error)):
+            # A shard cannot leave a batch alone. A refusal of the plan reaches all of them.
+            may_leave = is_out_of_memory(error) and self._shards.size == 1
+            if not (isinstance(error, InputError) or may_leave):
                 raise
             cause = str(error).partition("\n")[0] or type(error).__name__
-            log.warning("Validation leaves out %s: %s", ", ".join(compact.names), cause)
+            if self._shards.rank == 0:
+                log.warning("Validation leaves out %s: %s", ", ".join(compact.names), cause)
             return {}
 
     @torch.no_grad()
@@ -157,6 +177,8 @@ class Validator:
         set_policy(model, replace(policy, compile=False, autotune=False))
         out = model(batch)
         values, labels = self._objective.score(out, batch, superpose=True)
+        if self._shards.rank > 0:
+            return {}
         finite, weights = values["loss"].isfinite(), compact.weights.to(device)
         is_finite, is_real = torch.stack([finite, weights > 0]).tolist()
         chains = []

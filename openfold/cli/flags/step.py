@@ -85,6 +85,12 @@ def add_setup_arguments(parser: argparse.ArgumentParser) -> None:
         help="ranks on each node, CPU ranks too; -1 is every GPU (default: the launcher's, or 1)",
     )
     add("--num_nodes", type=positive_int, metavar="N", help="default: the launcher's, or 1")
+    add(
+        "--sample_shards",
+        type=positive_int,
+        metavar="K",
+        help="ranks that hold one sample together, for larger crops or more GPUs (default: 1)",
+    )
     add("--deepspeed_config_path", type=Path, metavar="FILE", help="train with DeepSpeed ZeRO")
 
 
@@ -115,4 +121,5 @@ def step_arguments(args: argparse.Namespace) -> dict[str, Any]:
         "global_batch_size": getattr(args, "global_batch_size", None),
         "deepspeed_config_path": args.deepspeed_config_path,
         "memory_budget": args.memory_budget,
+        "sample_shards": getattr(args, "sample_shards", None) or 1,
     }

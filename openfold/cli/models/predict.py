@@ -92,6 +92,12 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
         metavar="DEVICE",
         help="cpu, cuda:0... (default: a GPU if there is one)",
     )
+    group.add_argument(
+        "--sample_shards",
+        type=positive_int,
+        metavar="K",
+        help="spread each target over K devices of this machine, from --model_device on",
+    )
     group.add_argument("--precision", type=precision_name, help="32 (the default), bf16 or 16")
     group.add_argument(
         "--memory_budget",
@@ -229,6 +235,7 @@ def job_from(args: argparse.Namespace) -> "PredictionJob":
         templates=TemplateSource(template_path, *filters, args.use_custom_template),
         device=args.model_device,
         memory_budget=args.memory_budget,
+        sample_shards=getattr(args, "sample_shards", None) or 1,
         trust_pickle=args.trust_pickle,
         partial_weights=getattr(args, "partial_weights", False),
         **({} if args.multimer_ri_gap is None else {"chain_gap": args.multimer_ri_gap}),

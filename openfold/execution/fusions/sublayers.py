@@ -1,7 +1,8 @@
 """The fusions of the Evoformer's sublayers: each hands a layer's weights to a kernel.
 
 With a `Residual` they return their first input plus the update, and without one the update. Each
-has a kernel that works in tiles, and one in `whole.py` that does not.
+has a kernel that works in tiles, and one in `whole.py` that does not. With `shards`, their inputs
+are the parts that `sharded.py` has cut.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from openfold.execution.fusions import cuequivariance, whole
 from openfold.execution.fusions.fusion import Fusion
+from openfold.execution.fusions.sharded import by_part, outer_product_by_part
 from openfold.execution.kernels import sublayers as kernels
 from openfold.execution.kernels.arguments import (
     Affine,
@@ -19,12 +21,12 @@ from openfold.execution.kernels.arguments import (
     TransitionWeights,
     TriangleWeights,
 )
+from openfold.execution.sharding.group import ALONE, ShardGroup
+from openfold.execution.sharding.tensor import COLUMNS, ROWS
 from openfold.ops.checking import Place, Samples
 from openfold.ops.registry import backend_in_use
 from openfold.ops.tiling import one_batch_axis
 from openfold.ops.triton.attention import MAX_HEAD_SIZE
-
-ROWS, COLUMNS = -3, -2
 
 
 def affine(*layers: nn.Linear | nn.LayerNorm) -> Affine:
@@ -72,20 +74,29 @@ def _project(layer: Any, x: Tensor, norm: nn.LayerNorm, *linears: nn.Linear) -> 
 
 
 def _row_attention(
-    layer: Any, m: Tensor, z: Tensor, mask: Tensor, residual: Residual | None = None
+    layer: Any,
+    m: Tensor,
+    z: Tensor,
+    mask: Tensor,
+    residual: Residual | None = None,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
-    if whole.suits_attention(layer.mha, m, residual):
+    if whole.suits_attention(layer.mha, m, residual, shards):
         norms = layer.layer_norm_m, layer.layer_norm_z
-        return whole.attention(layer.mha, norms, layer.linear_z, m, z, mask, residual)
-    bias = _project(layer, z, layer.layer_norm_z, layer.linear_z)
+        return whole.attention(layer.mha, norms, layer.linear_z, m, z, mask, residual, shards)
+    bias = shards.gather(_project(layer, z, layer.layer_norm_z, layer.linear_z), ROWS, z.shape[-2])
     return _attend(layer.layer_norm_m, layer.mha, m, bias, mask, residual, ROWS)
 
 
 def _column_attention(
-    layer: Any, m: Tensor, mask: Tensor, residual: Residual | None = None
+    layer: Any,
+    m: Tensor,
+    mask: Tensor,
+    residual: Residual | None = None,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
     parts = layer._msa_att
-    if whole.suits_attention(parts.mha, m, residual):
+    if whole.suits_attention(parts.mha, m, residual, shards):
         return whole.column_attention(parts.mha, parts.layer_norm_m, None, m, mask, residual)
     return _attend(parts.layer_norm_m, parts.mha, m, None, mask, residual, COLUMNS)
 
@@ -95,20 +106,29 @@ def _node_axis(layer: Any) -> int:
 
 
 def _triangle_attention(
-    layer: Any, x: Tensor, mask: Tensor | None = None, residual: Residual | None = None
+    layer: Any,
+    x: Tensor,
+    mask: Tensor | None = None,
+    residual: Residual | None = None,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
-    if cuequivariance.is_in_use(layer):
+    if cuequivariance.is_in_use(layer) and shards.size == 1:
         return cuequivariance.triangle_attention(layer, x, mask, residual)
-    if whole.suits_attention(layer.mha, x, residual):
+    if whole.suits_attention(layer.mha, x, residual, shards):
         if layer.starting:
             norms = (layer.layer_norm,)
-            return whole.attention(layer.mha, norms, layer.linear, x, None, mask, residual)
-        return whole.column_attention(layer.mha, layer.layer_norm, layer.linear, x, mask, residual)
+            return whole.attention(layer.mha, norms, layer.linear, x, None, mask, residual, shards)
+        return whole.column_attention(
+            layer.mha, layer.layer_norm, layer.linear, x, mask, residual, shards
+        )
     bias = _project(layer, x, layer.layer_norm, layer.linear)
+    bias = shards.gather(bias, _node_axis(layer), max(x.shape[ROWS:-1]))
     return _attend(layer.layer_norm, layer.mha, x, bias, mask, residual, _node_axis(layer))
 
 
-def _transition(layer: Any, z: Tensor, residual: Residual | None = None) -> Tensor:
+def _transition(
+    layer: Any, z: Tensor, residual: Residual | None = None, shards: ShardGroup = ALONE
+) -> Tensor:
     if whole.suits_transition(layer, z, residual):
         return whole.transition(layer, z, residual)
     weights = TransitionWeights(
@@ -118,16 +138,20 @@ def _transition(layer: Any, z: Tensor, residual: Residual | None = None) -> Tens
 
 
 def _triangle_multiplication(
-    layer: Any, z: Tensor, mask: Tensor | None = None, residual: Residual | None = None
+    layer: Any,
+    z: Tensor,
+    mask: Tensor | None = None,
+    residual: Residual | None = None,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
-    if cuequivariance.is_in_use(layer):
+    if cuequivariance.is_in_use(layer) and shards.size == 1:
         return cuequivariance.triangle_multiplication(layer, z, mask, residual)
     if layer.fuse_projection_weights:
         edges = [layer.linear_ab_p, layer.linear_ab_g]
     else:
         edges = [layer.linear_a_p, layer.linear_b_p, layer.linear_a_g, layer.linear_b_g]
-    if whole.suits_triangle_multiplication(layer, z, residual):
-        return whole.triangle_multiplication(layer, edges, z, mask, residual)
+    if whole.suits_triangle_multiplication(layer, z, residual, shards):
+        return whole.triangle_multiplication(layer, edges, z, mask, residual, shards)
     weights = TriangleWeights(
         affine(layer.layer_norm_in),
         affine(*edges),
@@ -142,6 +166,7 @@ def _triangle_multiplication(
         layer.outgoing,
         layer.policy,
         residual,
+        shards,
     ).view(z.shape)
 
 
@@ -152,14 +177,15 @@ def _outer_product_mean(
     pair_mask: Tensor | None = None,
     onto: Tensor | None = None,
     overwrite: bool = False,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
     """It adds to the pairs, `onto`, and not to its input."""
-    if whole.suits_outer_product_mean(layer, m):
-        return whole.outer_product_mean(layer, m, msa_mask, pair_mask, onto, overwrite)
+    if whole.suits_outer_product_mean(layer, m, shards):
+        return whole.outer_product_mean(layer, m, msa_mask, pair_mask, onto, overwrite, shards)
     sides = _project(layer, m, layer.layer_norm, layer.linear_1, layer.linear_2)
-    masks = whole.mask_of(m, msa_mask), None if pair_mask is None else one_batch_axis(pair_mask, 2)
+    masks = whole.outer_product_masks(m, msa_mask, pair_mask)
     out = affine(layer.linear_out)
-    result = kernels.outer_product_mean(sides, *masks, out, layer.policy, onto, overwrite)  # type: ignore[arg-type]
+    result = kernels.outer_product_mean(sides, *masks, out, layer.policy, onto, overwrite, shards)
     return result.view(*m.shape[:-3], *result.shape[1:])
 
 
@@ -189,31 +215,38 @@ def _outer_example(layer: Any, new: Samples) -> tuple[Tensor, ...]:
     return *example_msa(new, layer.layer_norm), new.mask(1, _LENGTH, _LENGTH)
 
 
-OUTER_PRODUCT_MEAN = Fusion("outer product mean", _outer_product_mean, _outer_example)
+OUTER_PRODUCT_MEAN = Fusion(
+    "outer product mean", outer_product_by_part(_outer_product_mean), _outer_example
+)
 SUBLAYERS = {
     fusion.name: fusion
     for fusion in (
-        Fusion("row attention", _row_attention, _row_example, lambda layer: ROWS),
+        Fusion(
+            "row attention",
+            by_part(_row_attention, lambda layer: ROWS, COLUMNS),
+            _row_example,
+            lambda layer: ROWS,
+        ),
         Fusion(
             "column attention",
-            _column_attention,
+            by_part(_column_attention, lambda layer: COLUMNS, COLUMNS),
             lambda layer, new: example_msa(new, layer._msa_att.layer_norm_m),
         ),
         Fusion(
             "triangle attention",
-            _triangle_attention,
+            by_part(_triangle_attention, _node_axis, ROWS),
             lambda layer, new: example_pair(new, layer.layer_norm),
             _node_axis,
         ),
         Fusion(
             "triangle multiplication",
-            _triangle_multiplication,
+            by_part(_triangle_multiplication, lambda layer: ROWS, ROWS),
             lambda layer, new: example_pair(new, layer.layer_norm_in),
             lambda layer: ROWS,
         ),
         Fusion(
             "transition",
-            _transition,
+            by_part(_transition, lambda layer: ROWS),
             lambda layer, new: example_pair(new, layer.layer_norm)[:1],
             allow_for_rounding=_avoid_the_kink,
         ),

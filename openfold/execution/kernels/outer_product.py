@@ -35,22 +35,22 @@ class OuterProductKernel(Kernel):
     def output_shape(self, inputs: Sequence[Any], weights: Sequence[Any]) -> Sequence[int]:
         return (*inputs[2].shape[:-1], weights[0].shape[0])
 
-    def _squares(self, a: Tensor) -> list[Square]:
-        batch, _, residues, width = a.shape
+    def _squares(self, a: Tensor, b: Tensor) -> list[Square]:
+        (batch, _, rows, width), residues = a.shape, b.shape[2]
         pairs = self.tiling.rows(width * width * a.element_size())
         if self.tiling.fixed_rows:
             pairs *= residues
-        if pairs >= residues * residues:
-            runs = self.tiling.runs(a, batch, pairs // (residues * residues))
+        if pairs >= rows * residues:
+            runs = self.tiling.runs(a, batch, pairs // (rows * residues))
             return [(samples, slice(None), slice(None)) for samples in runs]
-        runs = self.tiling.runs(a, residues, math.isqrt(int(pairs)))
-        return [(slice(n, n + 1), i, j) for n in range(batch) for i in runs for j in runs]
+        down, across = (self.tiling.runs(a, n, math.isqrt(int(pairs))) for n in (rows, residues))
+        return [(slice(n, n + 1), i, j) for n in range(batch) for i in down for j in across]
 
     def forward(self, inputs: Sequence[Any], layers: Sequence[Layer]) -> Tensor:
         (a, b, outer_scale, bias_scale, *pair), (output,) = inputs, layers
         shape = (*outer_scale.shape[:-1], output.weight.shape[0])
         out = self.new_output(pair[0]) if pair else empty(shape, a)
-        for square in self._squares(a):
+        for square in self._squares(a, b):
             update = output.product(_outer(*_sides(a, b, square), a.shape[-1]))
             update = update.view(out[square].shape).mul_(outer_scale[square])
             if output.bias is not None:
@@ -62,7 +62,7 @@ class OuterProductKernel(Kernel):
         (a, b, outer_scale, bias_scale), (output,) = inputs, layers
         width, exact = a.shape[-1], at_least_fp32(a.dtype)
         d_a, d_b = a.new_zeros(a.shape, dtype=exact), b.new_zeros(b.shape, dtype=exact)
-        for square in self._squares(a):
+        for square in self._squares(a, b):
             left, right = _sides(a, b, square)
             d_update = d_out[square] * outer_scale[square]
             if output.trained:

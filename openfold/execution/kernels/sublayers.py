@@ -22,6 +22,7 @@ from openfold.execution.kernels.kernel import Kernel, run_kernel
 from openfold.execution.kernels.outer_product import OuterProductKernel
 from openfold.execution.kernels.pointwise import ProjectionKernel, TransitionKernel
 from openfold.execution.kernels.triangle import TriangleKernel
+from openfold.execution.sharding.group import ALONE, ShardGroup
 from openfold.ops.matmul import is_concrete
 from openfold.ops.policy import ExecutionPolicy
 from openfold.ops.precision import at_least_fp32, edge_scale, to_compute, without_autocast
@@ -48,7 +49,8 @@ def _run(
     overwrite = residual is not None and residual.overwrite
     tiling = tiling_for(policy, inputs[0].device)
     kernel = kind(tiling, residual is not None, overwrite, *options)
-    if policy.autotune and is_concrete(inputs[0]):
+    # Ranks that timed a kernel unequally often would wait for each other in it.
+    if policy.autotune and is_concrete(inputs[0]) and getattr(kernel, "shards", ALONE).size == 1:
         kernel = tuned(kernel, inputs, weights)
     return run_kernel(kernel, inputs, weights)
 
@@ -90,6 +92,7 @@ def triangle_product(
     outgoing: bool,
     policy: ExecutionPolicy,
     residual: Residual | None = None,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
     z = to_compute(z)
     mask = _unless_full(mask)
@@ -98,27 +101,29 @@ def triangle_product(
     if scale != 1:
         factor = z.new_full(z.shape[:3], scale) if factor is None else factor * scale
     inputs = [z, factor, residual and residual.factors(z)]
-    return _run(TriangleKernel, policy, residual, inputs, weights, outgoing)
+    return _run(TriangleKernel, policy, residual, inputs, weights, outgoing, shards)
 
 
 def outer_product_inputs(
-    left_right: Tensor, msa_mask: Tensor, pair_mask: Tensor | None
+    left_right: Tensor, msa_mask: Tensor, pair_mask: Tensor | None, shards: ShardGroup = ALONE
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The two sides, and the factors on their product and on the bias that make it a mean.
 
     Each side is divided by the root of its column's depth first, so that the sum over thousands
-    of rows stays near the mean and inside fp16's range.
+    of rows stays near the mean and inside fp16's range. A shard has some of the residues, and all
+    of `msa_mask`.
     """
     dtype = left_right.dtype
     with without_autocast(left_right.device):
         msa_mask = msa_mask.to(at_least_fp32(dtype))
         root_depth = msa_mask.sum(1, keepdim=True).clamp(min=1).sqrt()
-        shared_rows = msa_mask.mT @ msa_mask
+        shared_rows = shards.own(msa_mask, -1).mT @ msa_mask
         bias_scale = 1 / (shared_rows + OUTER_PRODUCT_EPS)
         if pair_mask is not None:
             bias_scale = bias_scale * pair_mask
-        outer_scale = bias_scale * (root_depth.mT * root_depth) * (shared_rows > 0)
-    a, b = (left_right * (msa_mask / root_depth)[..., None].to(dtype)).chunk(2, -1)
+        outer_scale = bias_scale * (shards.own(root_depth, -1).mT * root_depth) * (shared_rows > 0)
+    a, b = (left_right * shards.own(msa_mask / root_depth, -1)[..., None].to(dtype)).chunk(2, -1)
+    b = shards.gather(b, -2, msa_mask.shape[-1])
     return a, b, outer_scale[..., None].to(dtype), bias_scale[..., None].to(dtype)
 
 
@@ -130,9 +135,10 @@ def outer_product_mean(
     policy: ExecutionPolicy,
     add_to: Tensor | None = None,
     overwrite: bool = False,
+    shards: ShardGroup = ALONE,
 ) -> Tensor:
     """Algorithm 10 from its two projections, [a | b]. It is 0 where `pair_mask` is."""
-    inputs = outer_product_inputs(left_right, msa_mask, pair_mask)
+    inputs = outer_product_inputs(left_right, msa_mask, pair_mask, shards)
     if add_to is not None and overwrite:
         return _run(OuterProductKernel, policy, Residual(None, True), [*inputs, add_to], [out])
     update = _run(OuterProductKernel, policy, None, inputs, [out])

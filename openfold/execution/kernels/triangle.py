@@ -1,7 +1,8 @@
 """The triangle multiplicative update: tiles of rows around one matmul for each channel.
 
 Only the two gated edges, and in backward their product, exist at full size. They are laid out
-[channel, batch, res, res], which is how the matmuls read them.
+[channel, batch, res, res], which is how the matmuls read them. Shards hold rows of the
+pairs, and trade them for channels around the matmuls.
 """
 
 from collections.abc import Sequence
@@ -14,9 +15,12 @@ from torch import Tensor
 from openfold.execution.kernels.buffers import empty
 from openfold.execution.kernels.kernel import Gradients, Kernel
 from openfold.execution.kernels.layers import Layer, aten, flat, write
+from openfold.execution.sharding.group import ALONE, ShardGroup
 from openfold.ops.matmul import matmul
 from openfold.ops.precision import edge_scale, product_norm_eps
-from openfold.ops.tiling import Tile
+from openfold.ops.tiling import Tile, even_slices
+
+_SHARDED_RUNS = 4
 
 
 def _columns(by_channel: Tensor, tile: Tile) -> Tensor:
@@ -24,18 +28,42 @@ def _columns(by_channel: Tensor, tile: Tile) -> Tensor:
     return by_channel[:, tile[0], tile[1]].flatten(1)
 
 
+def to_channels(shards: ShardGroup, x: Tensor) -> Tensor:
+    """From some rows of [..., channel, batch, res, res] to some of its channels."""
+    return shards.swap(x, -2, x.shape[-1], -4)
+
+
+def to_rows(shards: ShardGroup, x: Tensor, channels: int) -> Tensor:
+    """It serves gradients too, so a spare row gets zeros."""
+    return shards.swap(x, -4, channels, -2, is_gradient=True)
+
+
 @dataclass(frozen=True)
 class TriangleKernel(Kernel):
     """Inputs: z, a factor for each edge (its mask times `edge_scale`), and the dropout factors."""
 
     outgoing: bool
+    shards: ShardGroup = ALONE
 
     def _channel_runs(self, edge: Tensor) -> list[slice]:
+        if self.shards.size > 1:  # the same on every rank, whatever its rows and tiles
+            each = -(-len(edge) // (_SHARDED_RUNS * self.shards.size))
+            return even_slices(len(edge), each * self.shards.size)
         most = self.tiling.rows(edge[0].numel() * edge.element_size())
         return self.tiling.runs(edge, len(edge), most)
 
     def _multiply(self, a: Tensor, b: Tensor) -> Tensor:
-        return matmul(a, b.mT) if self.outgoing else matmul(a.mT, b)
+        channels, a, b = len(a), to_channels(self.shards, a), to_channels(self.shards, b)
+        return to_rows(self.shards, matmul(a, b.mT) if self.outgoing else matmul(a.mT, b), channels)
+
+    def _edge_gradients(self, d_product: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        channels = len(a)
+        d_product, a, b = (to_channels(self.shards, x) for x in (d_product, a, b))
+        if self.outgoing:
+            factors = (d_product, b), (d_product.mT, a)
+        else:
+            factors = (b, d_product.mT), (a, d_product)
+        return [to_rows(self.shards, matmul(*pair), channels) for pair in factors]
 
     def _edges(self, z: Tensor, factor: Tensor | None, norm: Layer, edges: Layer) -> Tensor:
         both = empty((edges.weight.shape[0] // 2, *z.shape[:3]), z)
@@ -84,12 +112,8 @@ class TriangleKernel(Kernel):
             _columns(product, tile).copy_(norm_out.normalize_backward(d_rows, rows, moments).T)
 
         for run in self._channel_runs(a):
-            d_product = product[run]
-            if self.outgoing:
-                a[run], b[run] = matmul(d_product, b[run]), matmul(d_product.mT, a[run])
-            else:
-                a[run], b[run] = matmul(b[run], d_product.mT), matmul(a[run], d_product)
-        del product, d_product
+            a[run], b[run] = self._edge_gradients(product[run], a[run], b[run])
+        del product
 
         for tile in tiles:
             rows = flat(z[tile])

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from openfold.ops.matmul import is_concrete
+
 
 @dataclass
 class Traffic:
@@ -27,7 +29,8 @@ class ShardGroup:
     """Without a process group it makes the buffers and sends nothing, which serves a plan.
 
     A rank's part of an axis is never empty, since kernels take no empty tensor. Where an axis is
-    shorter than the group, the last ranks hold a spare index of zeros that no move reads.
+    shorter than the group, the last ranks hold a spare index that no move reads. It repeats the
+    first, so that it computes nothing worse than that does, and its gradient is 0.
     """
 
     size: int = 1
@@ -47,7 +50,8 @@ class ShardGroup:
         if self.size == 1:
             return whole
         lengths = self.lengths(whole.shape[axis])
-        return _with_spare(whole.narrow(axis, sum(lengths[: self.rank]), lengths[self.rank]), axis)
+        start, length = sum(lengths[: self.rank]), lengths[self.rank]
+        return whole.narrow(axis, start if length else 0, length or 1)
 
     def without_spare(self, part: Tensor, axis: int, total: int) -> Tensor:
         return part.narrow(axis, 0, self.lengths(total)[self.rank])
@@ -59,16 +63,22 @@ class ShardGroup:
         """This rank's part of the sum over the ranks: the adjoint of `gather`."""
         return whole if self.size == 1 else _OwnOfSum.apply(self, whole, axis)
 
-    def swap(self, part: Tensor, axis: int, total: int, new_axis: int) -> Tensor:
+    def swap(
+        self, part: Tensor, axis: int, total: int, new_axis: int, *, is_gradient: bool = False
+    ) -> Tensor:
         """From a part of `axis`, which has `total` indices, to a part of `new_axis`."""
-        return part if self.size == 1 else _Swap.apply(self, part, axis, total, new_axis)
+        return (
+            part if self.size == 1 else _Swap.apply(self, part, axis, total, new_axis, is_gradient)
+        )
 
     def from_first(self, x: Tensor) -> Tensor:
         """For a value on which the ranks branch, so that rounding cannot part them."""
         return x if self.size == 1 else self.gather(x[None], 0, self.size)[0]
 
-    def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """Send each rank its part, and receive one of the given shape from each."""
+    def exchange(
+        self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], axis: int
+    ) -> Tensor:
+        """Send each rank its part. What they send has these shapes, and is joined along `axis`."""
         sizes, arriving = [part.numel() for part in parts], [math.prod(x) for x in shapes]
         sent, received = parts[0].new_empty(sum(sizes)), parts[0].new_empty(sum(arriving))
         for slot, part in zip(sent.split(sizes), parts, strict=True):
@@ -76,7 +86,9 @@ class ShardGroup:
         width = sent.element_size()
         self.traffic.bytes += width * (sum(sizes) - sizes[self.rank])
         self.traffic.exchanges += 1
-        if self.process_group is not None:
+        if self.process_group is None:
+            received.zero_()
+        else:
             dist.all_to_all_single(  # as bytes, which every back end takes
                 received.view(torch.uint8),
                 sent.view(torch.uint8),
@@ -84,7 +96,12 @@ class ShardGroup:
                 [width * size for size in sizes],
                 self.process_group,
             )
-        return [x.view(shape) for x, shape in zip(received.split(arriving), shapes, strict=True)]
+        _release(sent)
+        del sent, slot
+        pieces = zip(received.split(arriving), shapes, strict=True)
+        result = torch.cat([x.view(shape) for x, shape in pieces], axis)
+        _release(received)
+        return result
 
 
 ALONE = ShardGroup()
@@ -103,6 +120,12 @@ def shard(model: nn.Module, group: ShardGroup) -> None:
             module.shards = group
 
 
+def _release(buffer: Tensor) -> None:
+    """gloo's thread holds on to a buffer for a while, which would raise the peak by chance."""
+    if buffer.is_cpu and is_concrete(buffer):
+        buffer.untyped_storage().resize_(0)
+
+
 def _resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
     resized = list(shape)
     resized[axis] = size
@@ -110,10 +133,7 @@ def _resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
 
 
 def _with_spare(part: Tensor, axis: int) -> Tensor:
-    if part.shape[axis]:
-        return part
-    # Joined to the empty part, so that every rank has the same graph.
-    return torch.cat([part, part.new_zeros(_resized(part.shape, axis, 1))], axis)
+    return part if part.shape[axis] else part.new_zeros(_resized(part.shape, axis, 1))
 
 
 class _Gather(torch.autograd.Function):
@@ -122,7 +142,7 @@ class _Gather(torch.autograd.Function):
         ctx.group, ctx.axis = group, axis
         shapes = [_resized(part.shape, axis, length) for length in group.lengths(total)]
         copies = [group.without_spare(part, axis, total)] * group.size
-        return torch.cat(group.exchange(copies, shapes), axis)
+        return group.exchange(copies, shapes, axis)
 
     @staticmethod
     def backward(ctx: Any, d_whole: Tensor) -> Any:
@@ -134,8 +154,8 @@ class _OwnOfSum(torch.autograd.Function):
     def forward(ctx: Any, group: ShardGroup, whole: Tensor, axis: int) -> Tensor:
         ctx.group, ctx.axis, ctx.total = group, axis, whole.shape[axis]
         parts = whole.split(group.lengths(ctx.total), axis)
-        terms = group.exchange(parts, [parts[group.rank].shape] * group.size)
-        return _with_spare(torch.stack(terms).sum(0, dtype=whole.dtype), axis)
+        terms = group.exchange(parts, [(1, *parts[group.rank].shape)] * group.size, 0)
+        return _with_spare(terms.sum(0, dtype=whole.dtype), axis)
 
     @staticmethod
     def backward(ctx: Any, d_part: Tensor) -> Any:
@@ -145,14 +165,22 @@ class _OwnOfSum(torch.autograd.Function):
 class _Swap(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, group: ShardGroup, part: Tensor, axis: int, total: int, new_axis: int
+        ctx: Any,
+        group: ShardGroup,
+        part: Tensor,
+        axis: int,
+        total: int,
+        new_axis: int,
+        is_gradient: bool,
     ) -> Tensor:
         ctx.group, ctx.back = group, (new_axis, part.shape[new_axis], axis)
         real = group.without_spare(part, axis, total)
-        parts = real.split(group.lengths(part.shape[new_axis]), new_axis)
+        spare = real.narrow(new_axis, 0, 0 if is_gradient else 1)
+        lengths = group.lengths(part.shape[new_axis])
+        parts = [x if x.shape[new_axis] else spare for x in real.split(lengths, new_axis)]
         shapes = [_resized(parts[group.rank].shape, axis, n) for n in group.lengths(total)]
-        return _with_spare(torch.cat(group.exchange(parts, shapes), axis), new_axis)
+        return _with_spare(group.exchange(parts, shapes, axis), new_axis)
 
     @staticmethod
     def backward(ctx: Any, d_part: Tensor) -> Any:
-        return None, ctx.group.swap(d_part, *ctx.back), None, None, None
+        return None, ctx.group.swap(d_part, *ctx.back, is_gradient=True), *[None] * 4

@@ -4,14 +4,18 @@ import logging
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from openfold.execution.sharding.group import ShardGroup
 
 log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 1800
 
 
 def arrange(hosts: Sequence[str], shards: int) -> list[list[int]]:
@@ -47,3 +51,19 @@ def build_mesh(device_type: str, shards: int, timeout_seconds: float) -> DeviceM
 
 def shards_of(mesh: DeviceMesh) -> ShardGroup:
     return ShardGroup(mesh.size(1), mesh.get_local_rank("shard"), mesh.get_group("shard"))
+
+
+def join_on_one_machine(meeting: Path, rank: int, size: int, device: torch.device) -> ShardGroup:
+    """For processes that are no ranks yet. They meet in a new file, and hold one sample."""
+    is_gpu = device.type == "cuda"
+    if is_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if is_gpu else "gloo",
+        timeout=timedelta(seconds=_TIMEOUT_SECONDS),
+        store=dist.FileStore(str(meeting), size),
+        rank=rank,
+        world_size=size,
+        device_id=device if is_gpu else None,
+    )
+    return shards_of(build_mesh(device.type, size, _TIMEOUT_SECONDS))

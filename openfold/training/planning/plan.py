@@ -95,6 +95,7 @@ def plan_run(
     memory_budget: int | None = None,
     origins: Mapping[str, str] | None = None,
     is_example: bool = False,
+    sample_shards: int = 1,
     **options: Any,
 ) -> Plan:
     """Resolve a run as `openfold train` does. Most arguments are named after its flags.
@@ -150,6 +151,7 @@ def plan_run(
         deepspeed_config_path=deepspeed_config_path,
         memory_budget=memory_budget and int(memory_budget),
         origins=origins,
+        sample_shards=sample_shards,
         default_precision=base.default_precision,
     )
     if setup.zero_stage:

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 from openfold.allowed import AUTO
 from openfold.config import settle_auto
 from openfold.errors import InputError
+from openfold.execution.sharding.settings import check_shardable
 from openfold.files import PathLike
 from openfold.settings.keys import leaves
 from openfold.settings.overrides import apply_overrides
@@ -29,6 +30,18 @@ PRECISION = "globals.precision"
 _WITH_CHECKPOINTING = ("globals.checkpointed_share", "globals.offload_activations")
 
 
+class _Groups(NamedTuple):
+    """The ranks, or groups of shards, that have samples of their own."""
+
+    number: int
+    shards: int
+
+    def __str__(self) -> str:
+        if self.shards == 1:
+            return f"{self.number} rank(s) (--devices, --num_nodes)"
+        return f"{self.number} group(s) of {self.shards} ranks (--sample_shards)"
+
+
 def resolve_setup(
     config: ConfigDict,
     settings: Mapping[str, Any],
@@ -41,6 +54,7 @@ def resolve_setup(
     origins: Mapping[str, str] | None = None,
     default_precision: str | None = None,
     global_batch_size: int | None = None,
+    sample_shards: int = 1,
 ) -> Setup:
     """Put `settings` on `config`, and settle each "auto". `origins` says how each was given."""
     settings = latest_values(leaves(settings))
@@ -63,16 +77,24 @@ def resolve_setup(
         map(settings.__contains__, _WITH_CHECKPOINTING)
     )
     settle_auto(config, train=True)
-    accumulation = accumulate_grad_batches
-    if deepspeed:
-        accumulation = _accumulation(
-            deepspeed, accumulation, config[BATCH_SIZE], placement.world_size
+    check_shardable(config, sample_shards)
+    accumulation, (ranks, rest) = (
+        accumulate_grad_batches,
+        divmod(placement.world_size, sample_shards),
+    )
+    if rest:
+        raise InputError(
+            f"--sample_shards {sample_shards} does not divide the {placement.world_size} rank(s) "
+            "of this job. Start a multiple of it (--devices, --num_nodes)."
         )
+    groups = _Groups(ranks, sample_shards)
+    if deepspeed:
+        accumulation = _accumulation(deepspeed, accumulation, config[BATCH_SIZE], groups)
     if global_batch_size:
         accumulation = _for_global_batch(
             global_batch_size,
             config[BATCH_SIZE],
-            placement.world_size,
+            groups,
             accumulate_grad_batches,
             deepspeed,
         )
@@ -85,6 +107,7 @@ def resolve_setup(
         deepspeed,
         memory_budget,
         keep_checkpointing=is_chosen,
+        sample_shards=sample_shards,
     )
 
 
@@ -115,14 +138,14 @@ def _apply_deepspeed(config: ConfigDict, file: DeepSpeedConfig, origins: Mapping
 
 
 def _for_global_batch(
-    wanted: int, batch: int, ranks: int, flag: int | None, file: DeepSpeedConfig | None
+    wanted: int, batch: int, groups: _Groups, flag: int | None, file: DeepSpeedConfig | None
 ) -> int:
     """The accumulation that gives `wanted` samples a step."""
-    accumulation, rest = divmod(wanted, batch * ranks)
+    accumulation, rest = divmod(wanted, batch * groups.number)
     if rest:
         raise InputError(
-            f"--global_batch_size {wanted} is not a multiple of {ranks} rank(s) (--devices, "
-            f"--num_nodes) x --batch_size {batch}. Change the ranks or --batch_size."
+            f"--global_batch_size {wanted} is not a multiple of {groups} x --batch_size {batch}. "
+            "Change the ranks or --batch_size."
         )
     conflict = None
     if flag not in (None, accumulation):
@@ -139,7 +162,9 @@ def _for_global_batch(
     return accumulation
 
 
-def _accumulation(file: DeepSpeedConfig, flag: int | None, batch: int, ranks: int) -> int | None:
+def _accumulation(
+    file: DeepSpeedConfig, flag: int | None, batch: int, groups: _Groups
+) -> int | None:
     if flag and file.accumulation and flag != file.accumulation:
         raise InputError(
             f"{file.path}: gradient_accumulation_steps {file.accumulation} conflicts with "
@@ -147,15 +172,15 @@ def _accumulation(file: DeepSpeedConfig, flag: int | None, batch: int, ranks: in
         )
     if file.global_batch_size is None:
         return flag or file.accumulation
-    derived, rest = divmod(file.global_batch_size, batch * ranks)
+    derived, rest = divmod(file.global_batch_size, batch * groups.number)
     # A 1 in the file is what templates ship with; the batch size beside it is what was meant.
     stated = flag or (file.accumulation if file.accumulation != 1 else None)
     if rest or (stated and stated != derived):
         source = "--accumulate_grad_batches" if flag else "gradient_accumulation_steps"
         times = f"{source} {stated}" if stated else "a whole number of micro-batches"
         raise InputError(
-            f"{file.path}: train_batch_size {file.global_batch_size} is not {ranks} rank(s) "
-            f"(--devices, --num_nodes) x --batch_size {batch} x {times}. Change one of them."
+            f"{file.path}: train_batch_size {file.global_batch_size} is not {groups} "
+            f"x --batch_size {batch} x {times}. Change one of them."
         )
     replaced = " in place of its gradient_accumulation_steps" * (
         file.accumulation not in (None, derived)

@@ -1,6 +1,6 @@
 """The ranks that share each sample under --sample_shards, and how they get the same data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +9,8 @@ import torch.distributed as dist
 from openfold.errors import InputError
 from openfold.execution.sharding.group import ShardGroup
 from openfold.execution.sharding.mesh import build_mesh, shards_of
+from openfold.ops.policy import ExecutionPolicy
+from openfold.ops.tiling import tile_bytes
 from openfold.training.ranks.group import Ranks
 
 T = TypeVar("T")
@@ -62,3 +64,15 @@ class FromFirstShard(Generic[T]):
             if isinstance(message, str):
                 raise InputError(message)
             yield message[0]
+
+
+def common_policy(choose: Callable[[], ExecutionPolicy], ranks: Ranks) -> ExecutionPolicy:
+    """The first shard's choice. Shards that recomputed differently would miss each other."""
+    if ranks.shards.size == 1:
+        return choose()
+
+    def choice() -> Iterator[ExecutionPolicy]:
+        policy = choose()
+        yield replace(policy, tile_bytes=policy.tile_bytes or tile_bytes(ranks.device))
+
+    return next(iter(FromFirstShard(choice(), ranks.shards)))

@@ -22,6 +22,7 @@ def describe_run(setup: Setup, options: RunOptions, sources: DataSources) -> dic
     described = dataclasses.asdict(options) | {
         "device_type": setup.device_type,
         "world_size": setup.world_size,
+        "sample_shards": setup.sample_shards,
         "accumulate_grad_batches": setup.accumulation,
         "global_batch_size": setup.global_batch_size,
         "zero_stage": setup.zero_stage,
@@ -48,6 +49,8 @@ def describe_data(sets: Mapping[Any, ChainSet], config: ConfigDict) -> dict[str,
 def list_changes(checkpoint: Checkpoint, config: ConfigDict, run: dict[str, Any]) -> None:
     log.info("Resuming from %s at step %d.", checkpoint.path, checkpoint.step)
     changes = checkpoint.changes(config, run)
+    if changes.get("sample_shards") == (None, 1):  # older checkpoints had no choice
+        del changes["sample_shards"]
     contents = {
         name: changes.pop(name)
         for name in [*changes]

@@ -27,7 +27,8 @@ class SkippedSteps(StepCallback):
         folder = self._root / f"step_{module.progress.step:08d}"
         keep = module.config.guard.saved_batches
         findings, seeds = [], {}
-        for index, batch in enumerate(result.data.micro_batches):
+        own = () if module.ranks.shards.rank else result.data.micro_batches  # once for each group
+        for index, batch in enumerate(own):
             found = _findings(module, result, index)
             findings += found
             if found and keep:

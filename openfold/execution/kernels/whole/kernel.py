@@ -17,6 +17,7 @@ from openfold.execution.kernels.whole.parameters import (
     unpack_gradients,
 )
 from openfold.execution.packing import shared
+from openfold.execution.sharding.group import ALONE, ShardGroup
 from openfold.ops.attention import refuse_second_derivatives
 from openfold.ops.checking import Place
 from openfold.ops.policy import ExecutionPolicy
@@ -31,7 +32,13 @@ from openfold.tracing import unaliased
 Kept = tuple[Tensor | None, ...]
 
 
-def runs_whole(policy: ExecutionPolicy, x: Tensor, widest: int, residual: Residual | None) -> bool:
+def runs_whole(
+    policy: ExecutionPolicy,
+    x: Tensor,
+    widest: int,
+    residual: Residual | None,
+    shards: ShardGroup = ALONE,
+) -> bool:
     """Whether a sublayer whose widest intermediate has so many values goes without tiles.
 
     Without gradients nothing is kept, so only Triton's fewer launches are a reason to.
@@ -42,6 +49,7 @@ def runs_whole(policy: ExecutionPolicy, x: Tensor, widest: int, residual: Residu
         return policy.keep_intermediates
     tiling = tiling_for(policy, x.device)
     fits = tiling.fixed_rows is None and widest * compute_dtype(x).itemsize <= tiling.size
+    fits = fits and shards.size == 1  # whose parts differ in size, and who must choose alike
     return (fits or policy.keep_intermediates) and bool(triton_steps(policy.backend, *Place.of(x)))
 
 

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from openfold.execution.kernels.layers import write
 from openfold.execution.kernels.sublayers import OUTER_PRODUCT_EPS
+from openfold.execution.kernels.triangle import to_channels, to_rows
 from openfold.execution.kernels.whole.kernel import Kept, WholeKernel
 from openfold.execution.kernels.whole.parameters import Linear, Norm
+from openfold.execution.sharding.group import ALONE, ShardGroup
 from openfold.ops.matmul import is_emulated, matmul
 from openfold.ops.portable.steps import Factors, Heads, new_rows
 from openfold.ops.precision import at_least_fp32, edge_scale, product_norm_eps
@@ -58,15 +60,16 @@ class Attention(WholeKernel):
     """
 
     heads: Heads
+    shards: ShardGroup = ALONE
 
     def forward(self, inputs: Tensors, norms: Norms, linears: Linears) -> tuple[Tensor, Kept]:
         (x, z, mask, draws), (project, output, *to_bias) = inputs, linears
         normed, normed_z, bias = norms[0](x), None if z is None else norms[1](z), None
         if to_bias:
             pairs = normed if normed_z is None else normed_z
-            batch, _, length, _ = x.shape
-            bias = matmul(to_bias[0].weight, pairs.T).view(-1, 1, batch, length, length)
-            bias = bias.transpose(0, 2)
+            batch, rows, length, _ = (x if z is None else z).shape
+            bias = matmul(to_bias[0].weight, pairs.T).view(-1, 1, batch, rows, length)
+            bias = self.shards.gather(bias, -2, length).transpose(0, 2)
         attending = project(normed).view(*x.shape[:3], -1), bias, mask
         attended = self.steps.gated_attention.gated_attention(*attending, self.heads)
         out = self.output(x, output(attended[0]), Factors(draws=draws, rate=self.rate))
@@ -82,6 +85,7 @@ class Attention(WholeKernel):
         project.d_bias = _summed(d_projected[:, -gated.shape[-1] :])  # only the gate has one
         d_normed, d_z = project.backward(d_projected, normed), None
         if to_bias:
+            d_bias = self.shards.own_of_sum(d_bias, -2)
             by_head = d_bias.transpose(0, 2).to(x.dtype, memory_format=torch.contiguous_format)
             d_rows = by_head.flatten(1).T
             if z is None:
@@ -99,6 +103,7 @@ class TriangleMultiplication(WholeKernel):
     """
 
     outgoing: bool
+    shards: ShardGroup = ALONE
 
     @staticmethod
     def _split(projected: Tensor, channels: int) -> Sequence[Tensor]:
@@ -110,6 +115,11 @@ class TriangleMultiplication(WholeKernel):
     def _matrices(edges: Tensor) -> Sequence[Tensor]:
         return edges.flatten(0, 1).chunk(2)
 
+    def _each_edge(self, move: Any, edges: Tensor, *sizes: int) -> Tensor:
+        if self.shards.size == 1:
+            return edges
+        return move(self.shards, edges.unflatten(0, (2, -1)), *sizes).flatten(0, 1)
+
     def forward(self, inputs: Tensors, norms: Norms, linears: Linears) -> tuple[Tensor, Kept]:
         (z, mask, draws), (norm_in, norm_out), (project, output) = inputs, norms, linears
         scale = edge_scale(z.shape[2], z.dtype)
@@ -119,9 +129,10 @@ class TriangleMultiplication(WholeKernel):
         edges = z.new_empty(values.shape[-1], *z.shape[:3])
         masked = Factors(gates, mask, scale=scale)
         self.steps.combine.combine(edges.movedim(0, -1), None, values, masked)
+        channels, edges = len(edges) // 2, self._each_edge(to_channels, edges)
         a, b = self._matrices(edges)
         product = matmul(a, b.mT) if self.outgoing else matmul(a.mT, b)
-        product = product.view(-1, *z.shape[:3]).movedim(0, -1)
+        product = to_rows(self.shards, product.view(-1, *edges.shape[1:]), channels).movedim(0, -1)
         normed_product = norm_out(product, product_norm_eps(scale))
         update = output(normed_product)
         out = self.output(z, update, Factors(gate, draws=draws, rate=self.rate))
@@ -142,10 +153,12 @@ class TriangleMultiplication(WholeKernel):
         d_product = norm_out.backward(d_normed_product, product, eps=product_norm_eps(scale))
         del d_update, d_normed_product
 
-        d_edges, d_product = torch.empty_like(edges), d_product.movedim(-1, 0).flatten(0, 1)
+        d_edges = torch.empty_like(edges)
+        d_product = to_channels(self.shards, d_product.movedim(-1, 0)).flatten(0, 1)
         (a, b), (d_a, d_b) = self._matrices(edges), self._matrices(d_edges)
         _multiply_into(d_a, *((d_product, b) if self.outgoing else (b, d_product.mT)))
         _multiply_into(d_b, *((d_product.mT, a) if self.outgoing else (a, d_product)))
+        d_edges = self._each_edge(to_rows, d_edges, product.shape[-1])
 
         masked = Factors(gates, mask, scale=scale)
         sums = steps.combine_backward(d_edges.movedim(0, -1), d_values, d_gates, values, masked)
@@ -159,41 +172,52 @@ class OuterProductMean(WholeKernel):
     """Inputs: m, the pairs to add to if any, and both masks. Layers: [a | b], the output.
 
     One matmul for each column j gives the products as [j, i, c * c], which the output layer reads
-    as they are. The sum is divided only at the end, so this is not for fp16.
+    as they are. The sum is divided only at the end, so this is not for fp16. A shard has some of
+    the residues i, and all of the MSA's mask.
     """
+
+    shards: ShardGroup = ALONE
 
     def forward(self, inputs: Tensors, norms: Norms, linears: Linears) -> tuple[Tensor, Kept]:
         (m, z, msa_mask, pair_mask), (norm,), (project, output) = inputs, norms, linears
-        batch, rows, residues, _ = m.shape
+        (batch, rows, own, _), residues = m.shape, msa_mask.shape[-1]
         normed, width = norm(m), len(project.weight) // 2
-        sides, shown = m.new_empty(2, batch, rows, residues * width), msa_mask[..., None]
+        sides, shown = (
+            m.new_empty(2, batch, rows, own, width),
+            self.shards.own(msa_mask, -1)[..., None],
+        )
         both = project(normed).view(*m.shape[:3], 2, width).movedim(-2, 0)
-        write(sides.view(both.shape), torch.mul, both, shown)
-        outer = m.new_empty(batch, residues, residues * width, width)
-        matrices = sides.flatten(0, 1).unbind()
-        for sample, products in enumerate(outer.unbind()):
-            a, b = matrices[sample], matrices[batch + sample].view(rows, residues, width)
+        write(sides, torch.mul, both, shown)
+        left, right = sides.unbind()
+        left, right = left.flatten(-2), self.shards.gather(right, -2, residues)
+        outer = m.new_empty(batch, residues, own * width, width)
+        for products, a, b in zip(outer.unbind(), left.unbind(), right.unbind(), strict=True):
             _multiply_into(products, a.T.expand(residues, -1, -1), b.transpose(0, 1))
         outer = outer.view(-1, width * width)
         exact_mask = msa_mask.to(at_least_fp32(m.dtype))
-        shared_rows = torch.bmm(exact_mask.mT, exact_mask).add_(OUTER_PRODUCT_EPS)
+        shared_rows = torch.bmm(self.shards.own(exact_mask, -1).mT, exact_mask)
+        shared_rows += OUTER_PRODUCT_EPS
         factor = shared_rows.reciprocal_() if pair_mask is None else pair_mask / shared_rows
-        update = output(outer).view(batch, residues, residues, -1).transpose(1, 2)
+        update = output(outer).view(batch, residues, own, -1).transpose(1, 2)
         onto = m.new_empty(update.shape) if z is None else z
         out = self.output(onto, update, Factors(by_position=factor))
-        return out, (m, shown, factor, normed, sides, outer)
+        return out, (m, shown, factor, normed, left, right, outer)
 
     def backward(self, d_out: Tensor, kept: Tensors, norms: Norms, linears: Linears) -> Tensors:
-        (m, shown, factor, normed, sides, outer), (project, output) = kept, linears
-        (batch, _, residues, _), width = m.shape, len(project.weight) // 2
+        (m, shown, factor, normed, left, right, outer), (project, output) = kept, linears
+        batch, _, residues, width = right.shape
         by_column = Factors(by_position=factor.mT)
         d_update = self.update_gradient(d_out.transpose(1, 2), by_column, output)
         d_outer = output.backward(d_update, outer).view(batch, residues, -1, width)
         d_outer = d_outer.transpose(2, 3).reshape(batch, residues * width, -1)  # [j e, i c]
-        d_sides = torch.empty_like(sides)
-        (a, b), (d_a, d_b) = sides.unbind(), d_sides.unbind()
-        _multiply_into(d_a, b, d_outer)
-        _multiply_into(d_b, a, d_outer.mT)
+        d_sides = left.new_empty(2, *left.shape)
+        d_left, d_right = d_sides.unbind()
+        _multiply_into(d_left, right.flatten(-2), d_outer)
+        if self.shards.size == 1:
+            _multiply_into(d_right, left, d_outer.mT)
+        else:
+            d_whole = matmul(left, d_outer.mT).view(right.shape)
+            d_right.copy_(self.shards.own_of_sum(d_whole, -2).flatten(-2))
         d_both = new_rows(m, 2 * width)
         by_side = d_both.view(*m.shape[:3], 2, width).movedim(-2, 0)
         write(by_side, torch.mul, d_sides.view(by_side.shape), shown)
