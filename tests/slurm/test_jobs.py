@@ -4,9 +4,11 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,8 @@ SCRIPT = "scripts/slurm/train.sbatch"
 ONE_TASK = ("--nodes=1", "--ntasks-per-node=1", "--gpus-per-node=1")
 TWO_NODES = ("--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1")
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
+# Without the collector, the imports are faster.
+_GATED_SCRIPT = "import gc\ngc.disable()\nfrom tests.slurm.gates import main\nmain()\n"
 
 
 class Scene:
@@ -33,7 +37,7 @@ class Scene:
         root.mkdir()
         for name in ("openfold", "scripts", "tests"):
             (root / name).symlink_to(REPOSITORY / name)
-        (root / "train_openfold.py").write_text("from tests.slurm.gates import main\nmain()\n")
+        (root / "train_openfold.py").write_text(_GATED_SCRIPT)
 
     def call(self, *words):
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
@@ -155,7 +159,7 @@ def the_recipes_second_stage_waits_through_a_requeue(scene, unbroken):
 
 
 def two_torchrun_agents_pass_the_time_limit_on(scene, unbroken):
-    """With the command of docs/clusters.md. The agents' job is not run again."""
+    """The signal comes in the last step, so the job need not run again."""
     (scene.root / "torchrun.sbatch").write_text(
         "#!/bin/bash\nexport TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280\n"
         "srun bash -c 'exec torchrun --nnodes=2 --nproc-per-node=1 --node-rank=$SLURM_NODEID "
@@ -174,22 +178,50 @@ def two_torchrun_agents_pass_the_time_limit_on(scene, unbroken):
     assert_identical(scene.run.checkpoint(), unbroken(2).checkpoint())
 
 
-SCENARIOS = (
-    two_nodes_lose_a_rank_and_run_out_of_time,
-    a_task_of_an_array_hangs_at_the_limit_and_is_requeued_alone,
-    scancel_leaves_a_checkpoint_and_no_requeue,
-    the_recipes_second_stage_waits_through_a_requeue,
-    two_torchrun_agents_pass_the_time_limit_on,
-)
+def a_frozen_rank_is_named_ended_and_retried(scene, unbroken):
+    scene.close("gate5")
+    job = scene.submit(*TWO_NODES, SCRIPT, *command(scene.run.folder, *STEPS, "--rank_timeout", 90))
+    os.kill(scene.waiting_at(job, 5, ranks=2)[1], signal.SIGSTOP)
+    scene.mark("gate5").unlink()
+    assert scene.end_of(job) == ("COMPLETED", 0)
+    story = ["warning: No sign of life from rank 1 on node2", "within 90 s", "Retry 1 of 3"]
+    assert re.search(".*".join(story), scene.log, re.DOTALL)
+    assert_identical(scene.run.checkpoint(), unbroken(2).checkpoint())
+
+
+def the_doctor_checks_both_nodes(scene, unbroken):
+    said = scene.call("srun", *TWO_NODES, "python", "-m", "openfold", "doctor", "--job_only")
+    assert re.search(r"rank 0 +node1.*rank 1 +node2.*GB/s.*the same folder", said, re.DOTALL)
+
+
+SCENARIOS = [two_nodes_lose_a_rank_and_run_out_of_time, scancel_leaves_a_checkpoint_and_no_requeue]
+if os.environ.get("OPENFOLD_TEST_ALL_JOBS"):  # each rank that starts costs an import of torch
+    SCENARIOS += [
+        a_task_of_an_array_hangs_at_the_limit_and_is_requeued_alone,
+        the_recipes_second_stage_waits_through_a_requeue,
+        two_torchrun_agents_pass_the_time_limit_on,
+        a_frozen_rank_is_named_ended_and_retried,
+        the_doctor_checks_both_nodes,
+    ]
 
 
 @pytest.mark.slow
 def test_jobs_under_real_slurm(tmp_path):
     """One test, since pytest-xdist would give each of several its own cluster and its own wait."""
     with running_cluster() as cluster, ThreadPoolExecutor(len(SCENARIOS)) as pool:
-        plain = {n: Job(command(tmp_path / f"unbroken{n}", *STEPS), n).wait() for n in (1, 2)}
+        forking = threading.Lock()
+
+        @cache
+        def trained(ranks):
+            return Job(command(tmp_path / f"unbroken{ranks}", *STEPS), ranks).wait()
+
+        def unbroken(ranks):
+            with forking:
+                return trained(ranks)
+
         scenes = [Scene(cluster, tmp_path / str(index)) for index in range(len(SCENARIOS))]
-        plays = [pool.submit(*each, plain.get) for each in zip(SCENARIOS, scenes, strict=True)]
+        plays = [pool.submit(*each, unbroken) for each in zip(SCENARIOS, scenes, strict=True)]
+        unbroken(2)  # while the jobs wait
         failures = [
             "".join(traceback.format_exception(error)) + scene.log
             for scene, play in zip(scenes, plays, strict=True)

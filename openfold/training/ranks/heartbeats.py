@@ -163,5 +163,8 @@ class Heartbeats:
 def _collectives_begun() -> list[int]:
     """Those of the whole job first. A rank that hangs has begun fewer than those who wait."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-    counts = [group._get_sequence_number_for_group() for group in groups]
+    counts = []
+    for group in groups:
+        with suppress(RuntimeError):  # a user's own group may have a back end that does not count
+            counts.append(group._get_sequence_number_for_group())
     return [sum(counts[:1]), sum(counts[1:])]
