@@ -11,6 +11,7 @@ from openfold.benchmarks.gpu_counts import as_on_a_gpu
 from openfold.data.collate import collate, largest_sizes
 from openfold.data.featurize import featurize
 from openfold.data.loading.chain_set import ChainSet
+from openfold.execution.sharding.group import ShardGroup, shard
 from openfold.inference.predictor import Predictor
 from openfold.losses import heads
 from openfold.memory.trace import policy_on
@@ -65,8 +66,9 @@ def on_a_gpu(multimer, keep, labels=True):
         yield model, compact._map(lambda x: torch.empty(x.shape, dtype=x.dtype))
 
 
-def waits_of_a_step(monkeypatch, tmp_path, multimer=False, keep=True):
+def waits_of_a_step(monkeypatch, tmp_path, multimer=False, keep=True, shards=1):
     with on_a_gpu(multimer, keep) as (model, compact):
+        shard(model, ShardGroup(shards))
         config = model.config
         strategy = Strategy(Objective(model, config), config.optimizer, RANKS, 1)
         options = RunOptions(tmp_path, max_steps=1, seed=0)
@@ -81,6 +83,10 @@ def waits_of_a_step(monkeypatch, tmp_path, multimer=False, keep=True):
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_step_waits_only_for_its_verdict(keep, monkeypatch, tmp_path):
     assert waits_of_a_step(monkeypatch, tmp_path, keep=keep) == ["reach_verdict"]
+
+
+def test_shards_add_no_wait_to_a_step(monkeypatch, tmp_path):
+    assert waits_of_a_step(monkeypatch, tmp_path, shards=2) == ["reach_verdict"]
 
 
 def test_a_complex_waits_once_more_to_match_its_chains(monkeypatch, tmp_path):

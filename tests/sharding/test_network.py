@@ -13,17 +13,18 @@ from torch import Tensor, nn
 
 from openfold.execution.declarations import independent
 from openfold.execution.sharding.group import ALONE, ShardGroup, shard
+from openfold.execution.sharding.tensor import whole
 from openfold.features import MSA, RES, pad_and_stack, select_pass
 from openfold.losses.total import AlphaFoldLoss, Loss
 from openfold.memory.meters import TensorMeter
-from openfold.model.evoformer import EvoformerBlock
+from openfold.model.evoformer import EvoformerBlock, EvoformerStack
 from openfold.model.model import AlphaFold
 from openfold.model.pair_transition import PairTransition
 from openfold.model.triangular_attention import TriangleAttentionEndingNode
 from openfold.ops import primitives
-from openfold.ops.policy import set_policy
+from openfold.ops.policy import ExecutionPolicy, set_policy
 from tests.data.made_up_chains import batch_of, made_up_chain
-from tests.support import micro_config, randomize_
+from tests.support import micro_config, randomize_, require_module
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +118,27 @@ def test_fewer_residues_and_rows_than_ranks(teams, policy):
     assert_as_alone(teams(4), False, ((3,), 3), policy, nullcontext, 1)
 
 
+def pair_and_msa(group, backend, kept):
+    settings = micro_config(overrides={"model.evoformer_stack.no_heads_pair": 1}).model
+    stack = randomize_(EvoformerStack(**settings.evoformer_stack))
+    set_policy(stack, ExecutionPolicy(backend, keep_intermediates=kept))
+    shard(stack, group)
+    torch.manual_seed(0)
+    widths = settings.evoformer_stack.c_m, settings.evoformer_stack.c_z
+    state = [torch.randn(1, rows, 5, c) for rows, c in zip((3, 5), widths, strict=True)]
+    loss = sum(whole(x).square().sum() for x in stack(*state))
+    return torch.cat([x.flatten() for x in torch.autograd.grad(loss, [*stack.parameters()])])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="these ranks need Triton's interpreter")
+@pytest.mark.parametrize("kept", [False, True])
+def test_tritons_kernels_take_the_parts(teams, kept):
+    require_module("triton")
+    found = torch.stack(teams(2).run(pair_and_msa, "triton", kept)).mean(0)
+    expected = pair_and_msa(ALONE, "reference", False)
+    assert (found - expected).norm() <= 1e-5 * expected.norm()
+
+
 def test_a_batch_whose_padding_is_cut_off_draws_the_same_masks(teams):
     assert_as_alone(teams(2), False, ((5, 14), 14))
 
@@ -194,6 +216,7 @@ def edited_op(model):
         (symmetrized, f"flip in {__file__}"),
         (edited_op, f"einsum in {__file__}"),
     ],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_an_edit_stays_sharded_or_is_gathered_and_named(teams, edit, said):
     assert_as_alone(teams(2), False, SHORT, (), edit)
@@ -205,20 +228,21 @@ class _Largest(TensorMeter):
     largest = 0
 
     def count(self, *tensors):
-        pairs = (x.numel() for x in tensors if x.ndim > 3 and x.shape.count(64) > 1)
+        pairs = (x.numel() for x in tensors if x.ndim > 3 and x.shape.count(40) > 1)
         self.largest = max(self.largest, *pairs, 0)
 
 
 @pytest.mark.parametrize("multimer", [False, True])
 def test_no_rank_makes_a_whole_pair_representation(multimer):
     """Not in the embedders, heads or losses either. Their narrowest is c_t."""
-    wide = {"globals.c_z": 48, "globals.c_t": 48, "globals.chunk_size": 2}
-    config = micro_config(multimer, overrides=SETTINGS | wide | {"data.train.crop_size": 64})
-    chains = [made_up_chain(64 // (1 + multimer), 5, 1, seed) for seed in range(1 + multimer)]
+    wide = {"globals.c_z": 48, "globals.c_t": 48, "globals.chunk_size": 3}
+    wide["model.evoformer_stack.no_blocks"] = 1
+    config = micro_config(multimer, overrides=SETTINGS | wide | {"data.train.crop_size": 40})
+    chains = [made_up_chain(40 // (1 + multimer), 5, 1, seed) for seed in range(1 + multimer)]
     model, batch, found = AlphaFold(config), batch_of(chains, config, "train", passes=2), []
     for group in (ALONE, ShardGroup(8)):
         shard(model, group)
         with _Largest() as meter:
             AlphaFoldLoss(config.loss)(model(batch), select_pass(batch, -1)).backward()
-        found.append(meter.largest / 64**2)
+        found.append(meter.largest / 40**2)
     assert found[0] >= 48 and found[1] <= 14, found

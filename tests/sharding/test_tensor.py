@@ -12,6 +12,7 @@ from openfold.execution.sharding.tensor import Sharded, spread, whole
 def assigned(x):
     x = x * 1
     x[:, 1, 1:] = 0
+    x[:, 0] += 1
     x += x.transpose(1, 2).clone()
     return x.cumsum_(1)
 

@@ -4,8 +4,9 @@ It has the whole shape. The torch functions of `rules.py` work on the parts, and
 it first. So code that has never heard of shards stays right, and at worst needs more memory.
 """
 
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,13 +23,21 @@ UNSEEN = (
 )
 
 
+class Lent(NamedTuple):
+    """A gathered copy that has views. What is written into those never reaches the parts."""
+
+    copy: weakref.ref[Tensor]
+    watcher: Tensor
+    version: int
+
+
 class Sharded(Wrapped):
     """`local` is this rank's part of `axis`, which counts from the end. Autograd sees only that."""
 
     group: ShardGroup
     axis: int
     total: int
-    lent: tuple[tuple[Tensor, int], ...] = ()  # gathered copies that have views, by version
+    lent: tuple[Lent, ...] = ()
 
     @staticmethod
     def __new__(cls, local: Tensor, group: ShardGroup, axis: int, total: int) -> "Sharded":
@@ -43,7 +52,7 @@ class Sharded(Wrapped):
 
     def checked(self) -> Tensor:
         """`local`, for computing with."""
-        if any(copy._version != version for copy, version in self.lent):
+        if any(each.watcher._version != each.version for each in self.lent):
             raise RuntimeError(
                 "A slice along a sharded axis is a copy, and one was changed in place. Assign to "
                 "it instead, as in `x[:, :n] = ...`, or run without --sample_shards."
