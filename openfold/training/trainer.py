@@ -19,6 +19,7 @@ from torch import nn
 from openfold.data.loading.chain_set import ChainSet
 from openfold.data.loading.loaders import train_loader, validation_loader
 from openfold.errors import InputError
+from openfold.execution.sharding.group import ALONE, shard
 from openfold.files import write_json
 from openfold.losses.total import Loss
 from openfold.notices import show_notices_unless_handled, speak_as_rank, with_times
@@ -166,6 +167,7 @@ def _run_rank(plan: Plan, additions: Additions) -> int:
         is_scripted = bool(additions.extra_losses or additions.callbacks)
         check_learning(model, config, sets, is_scripted)
         module = build_module(model, setup, options, start, ranks, stop_request, additions)
+        stack.callback(shard, model, ALONE)  # a script's network outlives the group
         record = run | {"policy": dataclasses.asdict(model.policy)}
         ranks.on_first(lambda: _write_records(folder, config, record, origin))
         files = WeightFiles(module, origin, plan.baseline)

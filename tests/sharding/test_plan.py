@@ -87,9 +87,10 @@ def plan(capsys, *flags):
     return run_command("plan", words), capsys.readouterr()
 
 
-def test_the_command_prints_the_traffic_and_says_that_its_times_are_a_model(capsys):
+def test_the_command_prints_the_traffic_and_says_that_its_times_are_a_model(capsys, monkeypatch):
+    monkeypatch.setattr(Planner, "largest_crop", lambda *_: 8)  # a search that has its own tests
     flags = ["--card", "H100", "--global_batch_size", 1024, "--sample_shards", 2]
-    status, said = plan(capsys, *flags, "--memory_budget", "100MB")
+    status, said = plan(capsys, *flags)
     assert status == 0, said.err
     for text in ("1 group(s) of 2 ranks", "to the other shards", "1,024", "This is a model"):
         assert text in said.out

@@ -67,7 +67,7 @@ def compare_all(group, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [3, 7])
+@pytest.mark.parametrize("length", [3, 7, 8])
 def test_each_function_gives_the_whole_tensors_result_and_gradient(teams, length):
     teams(4).run(compare_all, length)
 

@@ -76,19 +76,14 @@ class ShardGroup:
         return x if self.size == 1 else self.gather(x[None], 0, self.size)[0]
 
     def exchange(
-        self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], axis: int
+        self, parts: Tensor | Sequence[Tensor], shapes: Sequence[Sequence[int]], axis: int
     ) -> Tensor:
         """Send each rank its part. What they send has these shapes, and is joined along `axis`."""
-        sizes, arriving = [part.numel() for part in parts], [math.prod(x) for x in shapes]
-        sent, received = parts[0].new_empty(sum(sizes)), parts[0].new_empty(sum(arriving))
-        for slot, part in zip(sent.split(sizes), parts, strict=True):
-            slot.view(part.shape).copy_(part)
-        width = sent.element_size()
+        (sent, sizes), arriving = _packed(parts), [math.prod(x) for x in shapes]
+        received, width = sent.new_empty(sum(arriving)), sent.element_size()
         self.traffic.bytes += width * (sum(sizes) - sizes[self.rank])
         self.traffic.exchanges += 1
-        if self.process_group is None:
-            received.zero_()
-        else:
+        if self.process_group is not None:
             dist.all_to_all_single(  # as bytes, which every back end takes
                 received.view(torch.uint8),
                 sent.view(torch.uint8),
@@ -96,8 +91,10 @@ class ShardGroup:
                 [width * size for size in sizes],
                 self.process_group,
             )
+        elif is_concrete(received):
+            received.zero_()
         _release(sent)
-        del sent, slot
+        del sent
         pieces = zip(received.split(arriving), shapes, strict=True)
         result = torch.cat([x.view(shape) for x, shape in pieces], axis)
         _release(received)
@@ -118,6 +115,27 @@ def shard(model: nn.Module, group: ShardGroup) -> None:
     for module in model.modules():
         if isinstance(module, Shardable):
             module.shards = group
+
+
+def _packed(parts: Tensor | Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+    """One buffer, and each part's size. Parts along a tensor's first axis take a single kernel."""
+    if isinstance(parts, Tensor):
+        buffer = parts.clone(memory_format=torch.contiguous_format).view(-1)
+        return buffer, [len(buffer) // len(parts)] * len(parts)
+    sizes = [part.numel() for part in parts]
+    buffer = parts[0].new_empty(sum(sizes))
+    for slot, part in zip(buffer.split(sizes), parts, strict=True):
+        slot.view(part.shape).copy_(part)
+    return buffer, sizes
+
+
+def _cut(group: ShardGroup, x: Tensor, axis: int, spare: int = 0) -> Tensor | list[Tensor]:
+    """Each rank's part of an axis. One that has none gets `spare` indices from the start."""
+    total, axis = x.shape[axis], axis % x.ndim
+    if total % group.size == 0:
+        return x.unflatten(axis, (group.size, total // group.size)).movedim(axis, 0)
+    parts = x.split(group.lengths(total), axis)
+    return [part if part.shape[axis] else x.narrow(axis, 0, spare) for part in parts]
 
 
 def _release(buffer: Tensor) -> None:
@@ -141,8 +159,8 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, group: ShardGroup, part: Tensor, axis: int, total: int) -> Tensor:
         ctx.group, ctx.axis = group, axis
         shapes = [_resized(part.shape, axis, length) for length in group.lengths(total)]
-        copies = [group.without_spare(part, axis, total)] * group.size
-        return group.exchange(copies, shapes, axis)
+        real = group.without_spare(part, axis, total)
+        return group.exchange(real.expand(group.size, *real.shape), shapes, axis)
 
     @staticmethod
     def backward(ctx: Any, d_whole: Tensor) -> Any:
@@ -153,7 +171,7 @@ class _OwnOfSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: ShardGroup, whole: Tensor, axis: int) -> Tensor:
         ctx.group, ctx.axis, ctx.total = group, axis, whole.shape[axis]
-        parts = whole.split(group.lengths(ctx.total), axis)
+        parts = _cut(group, whole, axis)
         terms = group.exchange(parts, [(1, *parts[group.rank].shape)] * group.size, 0)
         return _with_spare(terms.sum(0, dtype=whole.dtype), axis)
 
@@ -174,10 +192,7 @@ class _Swap(torch.autograd.Function):
         is_gradient: bool,
     ) -> Tensor:
         ctx.group, ctx.back = group, (new_axis, part.shape[new_axis], axis)
-        real = group.without_spare(part, axis, total)
-        spare = real.narrow(new_axis, 0, 0 if is_gradient else 1)
-        lengths = group.lengths(part.shape[new_axis])
-        parts = [x if x.shape[new_axis] else spare for x in real.split(lengths, new_axis)]
+        parts = _cut(group, group.without_spare(part, axis, total), new_axis, int(not is_gradient))
         shapes = [_resized(parts[group.rank].shape, axis, n) for n in group.lengths(total)]
         return _with_spare(group.exchange(parts, shapes, axis), new_axis)
 
