@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from openfold.execution.kernels.buffers import empty
 from openfold.ops.matmul import is_concrete
 
 
@@ -79,8 +80,13 @@ class ShardGroup:
         self, parts: Tensor | Sequence[Tensor], shapes: Sequence[Sequence[int]], axis: int
     ) -> Tensor:
         """Send each rank its part. What they send has these shapes, and is joined along `axis`."""
-        (sent, sizes), arriving = _packed(parts), [math.prod(x) for x in shapes]
-        received, width = sent.new_empty(sum(arriving)), sent.element_size()
+        arriving, kept = [math.prod(x) for x in shapes], None
+        if not isinstance(parts, Tensor) or parts.is_cpu:  # which pays for bytes, not kernels
+            parts = list(parts)
+            kept, parts[self.rank] = parts[self.rank], parts[self.rank].new_empty(0)
+            arriving[self.rank] = 0
+        sent, sizes = _packed(parts)
+        received, width = empty([sum(arriving)], sent), sent.element_size()
         self.traffic.bytes += width * (sum(sizes) - sizes[self.rank])
         self.traffic.exchanges += 1
         if self.process_group is not None:
@@ -95,8 +101,13 @@ class ShardGroup:
             received.zero_()
         _release(sent)
         del sent
-        pieces = zip(received.split(arriving), shapes, strict=True)
-        result = torch.cat([x.view(shape) for x, shape in pieces], axis)
+        pieces = list(received.split(arriving))
+        if kept is not None:
+            pieces[self.rank] = kept
+        result = empty(_resized(shapes[0], axis, sum(shape[axis] for shape in shapes)), received)
+        torch.cat(
+            [x.view(shape) for x, shape in zip(pieces, shapes, strict=True)], axis, out=result
+        )
         _release(received)
         return result
 
@@ -123,7 +134,7 @@ def _packed(parts: Tensor | Sequence[Tensor]) -> tuple[Tensor, list[int]]:
         buffer = parts.clone(memory_format=torch.contiguous_format).view(-1)
         return buffer, [len(buffer) // len(parts)] * len(parts)
     sizes = [part.numel() for part in parts]
-    buffer = parts[0].new_empty(sum(sizes))
+    buffer = empty([sum(sizes)], parts[0])
     for slot, part in zip(buffer.split(sizes), parts, strict=True):
         slot.view(part.shape).copy_(part)
     return buffer, sizes
